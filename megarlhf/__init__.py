@@ -1,0 +1,34 @@
+"""RLHF on Megatron-core. The names in `__all__` are the public API; see docs/python-api.md."""
+
+import warnings
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megarlhf.data.group import Group
+    from megarlhf.engine.builders import build_actor, build_critic, build_reward_model
+    from megarlhf.errors import UserError
+    from megarlhf.parallel.layout import Layout
+
+__all__ = ["Group", "Layout", "UserError", "build_actor", "build_critic", "build_reward_model"]
+__version__ = "0.1.0"
+
+# Megatron warns on every rank about each optional package that it does not find.
+warnings.filterwarnings("ignore", module=r"megatron\.")
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # calls of Megatron's
+
+# Imported on first use, so that `--help` and a mistyped key do not wait for Megatron.
+_HOMES = {
+    "Group": "data.group",
+    "Layout": "parallel.layout",
+    "UserError": "errors",
+    "build_actor": "engine.builders",
+    "build_critic": "engine.builders",
+    "build_reward_model": "engine.builders",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'megarlhf' has no attribute {name!r}")
+    return getattr(import_module(f"megarlhf.{_HOMES[name]}"), name)

@@ -1,0 +1,140 @@
+"""From command-line overrides to a checked `Config`, through Hydra."""
+
+import difflib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megarlhf.config.checks import check_combinations, check_values, without_effect
+from megarlhf.config.schema import Config, leaves
+from megarlhf.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+_DEFAULTS = {key: value for key, value, _ in leaves(Config())}
+
+
+def _test_split(train_file: Any) -> str | None:
+    """The file beside `train_file` that has `test` for `train` in its name, if there is one."""
+    if not isinstance(train_file, str):
+        return None
+    folder, slash, name = train_file.rpartition("/")
+    test_file = folder + slash + name.replace("train", "test")
+    found = test_file.startswith("hf://") or Path(test_file).expanduser().is_file()
+    return test_file if found and test_file != train_file else None
+
+
+ConfigStore.instance().store(name="megarlhf_schema", node=Config)
+OmegaConf.register_new_resolver("asset", lambda name: str(CONF / "assets" / name))
+OmegaConf.register_new_resolver("test_split", _test_split)
+
+
+def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    """Compose, type and check the settings. `config_dir` may hold a user's own `experiment/*.yaml`."""
+    folders = [CONF]
+    if config_dir is not None:
+        folders.append(Path(config_dir).expanduser().resolve())
+        if not (folders[-1] / "experiment").is_dir():
+            raise UserError(f"--config-dir {config_dir} has no folder named experiment. Put your YAML files in one.")
+    recipe, typed = _split(overrides, folders)
+    try:
+        composed = _compose(folders, recipe + list(typed.values()))
+        config = cast(Config, OmegaConf.to_object(composed))
+        check_values(config)
+        check_combinations(config)
+        _check_effect(config, composed, list(typed))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UserError(_explain(error)) from None
+    return config
+
+
+def _compose(folders: list[Path], overrides: list[str]) -> DictConfig:
+    search = ",".join(_quoted(f"file://{folder}") for folder in folders[1:])
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        composed = compose("config", [*overrides, f"hydra.searchpath=[{search}]"])
+    return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), composed))
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _split(overrides: Sequence[str], folders: list[Path]) -> tuple[list[str], dict[str, str]]:
+    """The override that picks an experiment, and the others by key."""
+    recipe, typed = [], {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        key = key.lstrip("+")
+        if not equals:
+            raise UserError(f"{override!r} is not a setting. Write key=value, with no spaces around the sign.")
+        if key == "experiment":
+            names = sorted({file.stem for folder in folders for file in folder.glob("experiment/*.yaml")})
+            if value not in names:
+                raise UserError(f"There is no experiment {value!r}. Choose from: {', '.join(names)}.")
+            recipe = [f"+experiment={value}"]
+            continue
+        if not any(_within(known, key) for known in _DEFAULTS):
+            raise UserError(_unknown(key))
+        try:
+            OverridesParser.create().parse_override(f"{key}={value}")
+        except OverrideParseException:  # a path with `~`, `=` or an accent in it needs quotes in Hydra's grammar
+            items = value[1:-1].split(",") if value.startswith("[") and value.endswith("]") else None
+            value = f"[{','.join(_quoted(item.strip()) for item in items)}]" if items else _quoted(value)
+        typed[key] = f"{key}={value}"
+    return recipe, typed
+
+
+def _within(key: str, section: str) -> bool:
+    return key == section or key.startswith(section + ".")
+
+
+def _unknown(key: str) -> str:
+    parent = key
+    while parent and not any(known.startswith(parent + ".") for known in _DEFAULTS):
+        parent = parent.rpartition(".")[0]
+    prefix = parent + "." if parent else ""
+    choices = dict.fromkeys(known[len(prefix) :].split(".")[0] for known in _DEFAULTS if known.startswith(prefix))
+    close = difflib.get_close_matches(key, _DEFAULTS, n=1, cutoff=0.7)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return (
+        f"Unknown setting {key}.{hint} The keys {f'under {parent}' if parent else 'at the top'}: {', '.join(choices)}."
+    )
+
+
+def _explain(error: BaseException) -> str:
+    """One line from the chain of errors that Hydra raises."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if key := getattr(cause, "full_key", None):
+            if not any(_within(known, key.partition("[")[0]) for known in _DEFAULTS):
+                return _unknown(key)
+            return f"{key} is not valid: {first_line(cause)}."
+        cause = cause.__cause__ or cause.__context__
+    return "The settings cannot be read: " + " ".join(str(error).split())
+
+
+def _check_effect(config: Config, composed: DictConfig, typed: list[str]) -> None:
+    """A setting without effect is refused if it was typed, and reported if it came with the experiment."""
+    for section, reason in without_effect(config):
+        for key, default in _DEFAULTS.items():
+            if not _within(key, section):
+                continue
+            if isinstance(default, str) and default.startswith("${"):
+                default = config.get(default[2:-1])
+            if OmegaConf.select(composed, key) == default:
+                continue
+            if any(_within(key, given) for given in typed):
+                raise UserError(f"{key} would have no effect, because {reason}. Leave it out, or change that.")
+            log.warning("The experiment's %s has no effect, because %s.", key, reason)

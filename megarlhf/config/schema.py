@@ -1,0 +1,212 @@
+"""Every setting, with its type, default, meaning and valid values."""
+
+from collections.abc import Iterator
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from functools import reduce
+from typing import Any
+
+KL_ESTIMATORS = ("kl", "abs", "mse", "low_var_kl")
+DTYPES = ("auto", "float32", "bfloat16")
+AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean")
+
+
+def setting(default: Any, meaning: str, **valid: Any) -> Any:
+    """A leaf of the schema. `valid` may hold `choices`, and the bounds `least`, `above`, `most` and `below`."""
+    metadata = {"meaning": meaning, "valid": valid}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def section(kind: type, **defaults: Any) -> Any:
+    """A nested schema, with some of its defaults changed."""
+    return field(default_factory=lambda: kind(**defaults))
+
+
+def actors(*keys: str, under: str = "actor") -> dict[str, str]:
+    """Defaults that follow the actor's settings."""
+    return {key: f"${{{under}.{key}}}" for key in keys}
+
+
+@dataclass
+class ModelConfig:
+    path: str | None = setting(None, "Hub name or folder of the model to train.")
+    dtype: str = setting("auto", "`auto` is bfloat16 on a GPU that has it, else float32.", choices=DTYPES)
+    random_weights: bool = setting(False, "Draw the weights from `trainer.seed`; the folder needs none.")
+
+
+@dataclass
+class DataConfig:
+    train_files: Any = setting(None, "A Parquet or JSONL file, or a list; `hf://datasets/…` reads from the hub.")
+    val_files: Any = setting(None, "Likewise; without it there is no validation.")
+    prompt_key: str = setting("prompt", "The column that holds the prompt.")
+    train_batch_size: int = setting(1024, "Prompts a step, across all ranks.", least=1)
+    max_prompt_length: int = setting(512, "Tokens, after the chat template.", least=1)
+    max_response_length: int = setting(512, "Tokens, EOS included.", least=1)
+    apply_chat_template: bool = setting(True, "A text prompt becomes one user message; false keeps it raw.")
+    filter_overlong_prompts: bool = setting(True, "Drop and count prompts over the limit; false refuses them.")
+    shuffle: bool = setting(True, "Take each epoch's prompts in a new order.")
+
+
+@dataclass
+class ParallelConfig:
+    tp: int = setting(1, "Tensor-parallel size.", least=1)
+    pp: int = setting(1, "Pipeline stages. Data parallelism takes the ranks that remain.", least=1)
+    sequence_parallel: bool = setting(True, "Split the norms' activations over the TP ranks too.")
+
+
+@dataclass
+class OptimConfig:
+    lr: float = setting(1e-6, "AdamW's peak learning rate.", least=0)
+    lr_warmup_steps: int = setting(0, "Steps of linear warm-up.", least=0)
+    lr_decay_style: str = setting("constant", "What follows warm-up.", choices=("constant", "linear", "cosine"))
+    min_lr: float = setting(0.0, "Where the decay ends.", least=0)
+    weight_decay: float = setting(0.01, "Not applied to norms and biases.", least=0)
+    betas: list[float] = setting([0.9, 0.999], "AdamW's two betas.", least=0, below=1)
+    eps: float = setting(1e-8, "AdamW's epsilon.", above=0)
+
+
+@dataclass
+class RoleConfig:
+    parallel: ParallelConfig = section(
+        ParallelConfig, **actors("tp", "pp", "sequence_parallel", under="actor.parallel")
+    )
+    ppo_max_token_len_per_gpu: int = setting(16384, "Most tokens in one micro-batch.", least=1)
+    offload: bool = setting(False, "Wait in host memory between uses.")
+
+
+@dataclass
+class TrainedConfig(RoleConfig):
+    optim: OptimConfig = section(OptimConfig)
+    recompute: bool = setting(False, "Keep only each layer's input, and redo the layer in backward.")
+    grad_clip: float = setting(1.0, "Largest gradient norm; 0 turns clipping off.", least=0)
+    ppo_mini_batch_size: int | None = setting(None, "Prompts an optimizer step; null is the whole batch.", least=1)
+    ppo_epochs: int = setting(1, "Passes over a step's batch.", least=1)
+    loss_agg_mode: str = setting("token-mean", "How per-token losses are averaged.", choices=AGGREGATIONS)
+
+
+@dataclass
+class ActorConfig(TrainedConfig):
+    parallel: ParallelConfig = section(ParallelConfig)
+    clip_ratio: float = setting(0.2, "PPO's clipping range.", above=0)
+    clip_ratio_c: float = setting(3.0, "The largest ratio that counts under a negative advantage.", above=1)
+    entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.", least=0)
+    kl_loss_coef: float = setting(0.0, "Weight of KL in the loss; 0 turns it off.", least=0)
+    kl_loss_type: str = setting("low_var_kl", "Its estimator.", choices=KL_ESTIMATORS)
+    kl_loss_against: str = setting("ref", "The reference, or the policy before this step.", choices=("ref", "old"))
+
+
+@dataclass
+class CriticModelConfig:
+    path: str | None = setting("${model.path}", "A language model (the head starts at zero) or a reward model.")
+
+
+@dataclass
+class CriticConfig(TrainedConfig):
+    optim: OptimConfig = section(OptimConfig, lr=1e-5)
+    model: CriticModelConfig = section(CriticModelConfig)
+    cliprange_value: float = setting(0.5, "Clipping range of the value loss.", above=0)
+
+
+@dataclass
+class ValidationConfig:
+    temperature: float = setting(0.0, "Temperature in validation; 0 is greedy.", least=0)
+    n: int = setting(1, "Responses a validation prompt.", least=1)
+
+
+@dataclass
+class RolloutConfig:
+    tp: int = setting("${actor.parallel.tp}", "Tensor-parallel size in generation.", least=1)
+    n: int = setting(1, "Responses a prompt.", least=1)
+    temperature: float = setting(1.0, "Of the sampler, the actor and the reference alike.", above=0)
+    top_k: int = setting(-1, "Draw from the k likeliest tokens; -1 or 0 is off.", least=-1)
+    top_p: float = setting(1.0, "Draw from the likeliest tokens that hold this mass; 1 is off.", above=0, most=1)
+    gpu_memory_utilization: float = setting(0.6, "Share of free memory that the KV cache may take.", above=0, below=1)
+    max_num_seqs: int = setting(1024, "Most responses that one replica decodes at once.", least=1)
+    val_kwargs: ValidationConfig = section(ValidationConfig)
+
+
+@dataclass
+class RewardModelConfig:
+    path: str | None = setting(None, "Hub name or folder of a sequence classifier.")
+    label: str | None = setting(None, "The class whose probability is the score; null is the second of two.")
+    offload: bool = setting("${actor.offload}", "Wait in host memory between uses.")
+
+
+@dataclass
+class RewardConfig:
+    function: str | None = setting(None, "`gsm8k`, or `file.py:name`. Null picks by the rows' `data_source`.")
+    model: RewardModelConfig = section(RewardModelConfig)
+
+
+@dataclass
+class KLControlConfig:
+    type: str = setting("adaptive", "Whether the coefficient moves.", choices=("fixed", "adaptive"))
+    kl_coef: float = setting(0.005, "Weight of KL in the reward, at the start; 0 turns it off.", least=0)
+    target_kl: float = setting(0.1, "The KL per token that the controller aims at.", above=0)
+    horizon: int = setting(10000, "Responses over which the coefficient moves by up to 20%.", least=1)
+
+
+@dataclass
+class AlgorithmConfig:
+    adv_estimator: str = setting(
+        "gae", "Only `gae` has a critic.", choices=("gae", "grpo", "rloo", "reinforce_plus_plus")
+    )
+    gamma: float = setting(1.0, "Discount per token.", least=0, most=1)
+    lam: float = setting(0.95, "GAE's lambda.", least=0, most=1)
+    kl_penalty: str = setting("kl", "Estimator of KL in the reward.", choices=KL_ESTIMATORS)
+    kl_ctrl: KLControlConfig = section(KLControlConfig)
+
+
+@dataclass
+class TrainerConfig:
+    output_dir: str | None = setting(None, "Null is a new folder under `outputs/`.")
+    total_steps: int | None = setting(None, "Steps to run, through as many epochs as they need.", least=1)
+    total_epochs: int = setting(1, "Passes over the data, when `total_steps` is null.", least=1)
+    test_freq: int = setting(0, "Validate every so many steps, besides before and after; 0 is never.", least=-1)
+    val_before_train: bool = setting(True, "Validate the starting model, as step 0.")
+    critic_warmup: int = setting(0, "First steps in which only the critic learns.", least=0)
+    seed: int = setting(1, "Of data order, sampling and mini-batches.", least=0, below=2**63)
+    save_rollouts: bool = setting(False, "Write each step's responses to `rollouts/`.")
+
+
+_SIZES = ("ppo_max_token_len_per_gpu", "offload")
+
+
+@dataclass
+class Config:
+    task: str = setting("ppo", "What to train.", choices=("ppo",))
+    model: ModelConfig = section(ModelConfig)
+    data: DataConfig = section(DataConfig)
+    actor: ActorConfig = section(ActorConfig)
+    critic: CriticConfig = section(
+        CriticConfig, **actors(*_SIZES, "recompute", "ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode")
+    )
+    ref: RoleConfig = section(RoleConfig, **actors(*_SIZES))
+    rollout: RolloutConfig = section(RolloutConfig)
+    reward: RewardConfig = section(RewardConfig)
+    algorithm: AlgorithmConfig = section(AlgorithmConfig)
+    trainer: TrainerConfig = section(TrainerConfig)
+
+    def get(self, key: str) -> Any:
+        """The value at a dotted key."""
+        return reduce(getattr, key.split("."), self)
+
+    def roles(self) -> dict[str, RoleConfig]:
+        """The roles that this run needs, by their key."""
+        roles: dict[str, RoleConfig] = {"actor": self.actor}
+        if self.algorithm.adv_estimator == "gae":
+            roles["critic"] = self.critic
+        if self.algorithm.kl_ctrl.kl_coef or (self.actor.kl_loss_coef and self.actor.kl_loss_against == "ref"):
+            roles["ref"] = self.ref
+        return roles
+
+
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    """The dotted key, value and schema entry of each setting under `node`."""
+    for entry in fields(node):
+        value = getattr(node, entry.name)
+        if is_dataclass(value):
+            yield from leaves(value, f"{prefix}{entry.name}.")
+        else:
+            yield prefix + entry.name, value, entry

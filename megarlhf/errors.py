@@ -1,0 +1,14 @@
+"""The error that a user can mend without reading our code."""
+
+
+class UserError(ValueError):
+    """Bad input. The message names the key, file or row, and the way out."""
+
+
+class SharedError(UserError):
+    """A `UserError` that every rank raises at the same point, so that one of them can report it."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in a message of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

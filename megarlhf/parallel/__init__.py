@@ -1,0 +1,1 @@
+"""Ranks, devices, layouts and their process groups."""

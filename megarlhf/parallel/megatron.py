@@ -1,0 +1,69 @@
+"""What Megatron-core needs in order to run without its global state, and without a GPU."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import random
+
+from megarlhf.parallel.world import world
+
+
+def prepare_megatron() -> None:
+    """Call before building Megatron objects, once their modules are imported."""
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    if parallel_state._GLOBAL_MEMORY_BUFFER is None:
+        parallel_state._set_global_memory_buffer()
+    random.initialize_rng_tracker(inference_rng_tracker=True)  # tracks nothing: our models have no dropout
+    if world().device.type == "cpu":
+        random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+        random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+        for name, module in list(sys.modules.items()):
+            if name.startswith("megatron.") and vars(module).get("torch") is torch:
+                vars(module)["torch"] = _TORCH_ON_CPU
+
+
+@contextmanager
+def typed_as_cuda(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Megatron's optimizer sorts parameters by `Tensor.type()`, and knows only the names of CUDA's types."""
+    on_cpu = [parameter for parameter in parameters if not parameter.is_cuda]
+    for parameter in on_cpu:
+        name = parameter.type().replace("torch.", "torch.cuda.")
+        vars(parameter)["type"] = lambda name=name: name
+    try:
+        yield
+    finally:
+        for parameter in on_cpu:
+            del vars(parameter)["type"]
+
+
+class _StandIn:
+    """A module with a few names changed. Only Megatron's modules see it; everyone else's `torch` is untouched."""
+
+    def __init__(self, module: ModuleType, **changed: Any) -> None:
+        vars(self).update(changed, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return create
+
+
+_TORCH_ON_CPU = _StandIn(
+    torch,
+    cuda=_StandIn(torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda *args: None),
+    **{name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")},
+)

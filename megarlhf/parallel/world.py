@@ -1,0 +1,100 @@
+"""This process among the job's ranks: its device, and agreement with the others."""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megarlhf.errors import SharedError, UserError
+
+T = TypeVar("T")
+
+TIMEOUT = timedelta(minutes=60)  # one replica may generate for long after another has finished
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_size: int  # ranks on this node
+    device: torch.device
+    host_group: dist.ProcessGroup  # on gloo, for Python objects
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item, on every rank."""
+        if self.size == 1:
+            return [item]
+        items: list[Any] = [None] * self.size
+        dist.all_gather_object(items, item, group=self.host_group)
+        return items
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do this rank's work and wait for the others. If any meets bad input, all raise the first such error."""
+        try:
+            result = work()
+        except UserError as error:
+            raise SharedError(next(filter(None, self.gather(str(error))))) from error
+        if message := next(filter(None, self.gather("")), None):
+            raise SharedError(message)
+        return result
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Do the work on rank 0, and give its result or error to all."""
+        results = self.together(lambda: [work()] if self.rank == 0 else [])
+        return self.gather(results)[0][0]
+
+    def synchronize(self) -> None:
+        """Wait for this rank's device."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def free_memory(self) -> int:
+        """Bytes that this rank could allocate. On CPU, its even share of the node's memory."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info()[0]
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self.local_size
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The dtype that a value of `model.dtype` means here."""
+        if name == "auto":
+            native = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if native else torch.float32
+        if name not in ("float32", "bfloat16"):
+            raise UserError(f"dtype {name!r} is not valid. Choose from: auto, float32, bfloat16.")
+        return getattr(torch, name)
+
+
+@cache
+def world() -> World:
+    """Join the job that torchrun started, or the one that the caller set up; alone, form a job of one."""
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap counts on the order of launch
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        if local_size > torch.cuda.device_count():
+            raise SharedError(
+                f"{local_size} ranks on this node share {torch.cuda.device_count()} GPUs, and each needs its own. "
+                "Lower --nproc_per_node, or set CUDA_VISIBLE_DEVICES='' to run on the CPU."
+            )
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        if local_size == int(os.environ.get("WORLD_SIZE", 1)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node: no need to resolve its name
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT, **alone)
+        atexit.register(_leave)
+    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    return World(dist.get_rank(), dist.get_world_size(), local_size, device, host_group)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
