@@ -1,0 +1,1 @@
+"""From users' files to groups of token ids."""

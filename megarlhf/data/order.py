@@ -1,0 +1,40 @@
+"""Which rows make a step, and which groups a mini-batch. Both follow from the seed and the step alone."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from megarlhf.config.schema import Config
+
+
+class Batches:
+    """Epochs laid end to end and cut into batches, so that no row is left out and only the last batch is short."""
+
+    def __init__(self, rows: int, config: Config) -> None:
+        self._rows, self._size = rows, config.data.train_batch_size
+        self._seed, self._shuffle = config.trainer.seed, config.data.shuffle
+        steps = config.trainer.total_steps
+        self._total = steps * self._size if steps else config.trainer.total_epochs * rows
+        self.steps = math.ceil(self._total / self._size)
+
+    def rows(self, step: int) -> list[int]:
+        """The rows of a step, counted from 1."""
+        start, stop = (step - 1) * self._size, min(step * self._size, self._total)
+        epochs = range(start // self._rows, math.ceil(stop / self._rows))
+        order = np.concatenate([self._epoch(epoch) for epoch in epochs])
+        return order[start % self._rows :][: stop - start].tolist()
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        if not self._shuffle:
+            return np.arange(self._rows)
+        return np.random.default_rng([self._seed, 0, epoch]).permutation(self._rows)
+
+
+def mini_batches(groups: int, size: int | None, epochs: int, seed: int, step: int) -> Iterator[list[int]]:
+    """The groups of each optimizer step within one PPO step."""
+    size = size or groups
+    for epoch in range(epochs):
+        order = np.random.default_rng([seed, step, epoch]).permutation(groups).tolist()
+        for start in range(0, groups, size):
+            yield sorted(order[start : start + size])

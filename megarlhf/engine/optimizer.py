@@ -1,0 +1,93 @@
+"""Megatron's data-parallel wrapper and distributed AdamW, around one role's model."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from megarlhf.config.schema import OptimConfig
+from megarlhf.engine.offload import Offload
+from megarlhf.models.transformer import Transformer
+from megarlhf.parallel.megatron import prepare_megatron, typed_as_cuda
+from megarlhf.parallel.world import world
+
+
+class Optimizer:
+    """Gradients are summed in fp32. Each data-parallel rank keeps a slice of the moments and the master weights."""
+
+    def __init__(self, model: Transformer, config: OptimConfig, grad_clip: float, offload: bool) -> None:
+        prepare_megatron()
+        self._model, self._config, self._grad_clip = model, config, grad_clip
+        groups = model.mesh.groups
+        buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.wrapped = DistributedDataParallel(model.config, buffers, model, pg_collection=groups)
+        settings = OptimizerConfig(
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
+            adam_eps=config.eps,
+            bf16=model.dtype == torch.bfloat16,
+            params_dtype=model.dtype,
+            use_distributed_optimizer=True,
+        )
+        with typed_as_cuda(model.parameters()), torch.no_grad():
+            self._megatron = get_megatron_optimizer(
+                settings, [self.wrapped], use_gloo_process_groups=False, pg_collection=groups
+            )
+        for group in self._megatron.param_groups:
+            group["weight_decay"] = config.weight_decay * group["wd_mult"]  # none on norms and biases
+            if "fused" in group:  # PyTorch's AdamW, which Megatron takes without Transformer Engine and Apex
+                group["fused"] = True
+        self._gradients = Offload(lambda: [buffer.grad_data for buffer in self.wrapped.buffers], offload, keep=False)
+        self._state = Offload(self.state, offload)
+
+    def state(self) -> Iterator[Tensor]:
+        """The moments and, in bf16, the master weights. In fp32 those are views of the model's own."""
+        for part in self._megatron.chained_optimizers:
+            if self._model.dtype != torch.float32:
+                yield from part.get_parameters()
+            for state in part.optimizer.state.values():
+                yield from (value for value in state.values() if isinstance(value, Tensor) and value.dim())
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        with self._gradients.on_device(), self._state.on_device(changes=True):
+            yield
+
+    def zero_grad(self) -> None:
+        self.wrapped.zero_grad_buffer()
+        self._megatron.zero_grad()
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Sum the gradients over ranks, clip them and update. Returns their norm before clipping."""
+        finalize_model_grads([self.wrapped], pg_collection=self._model.mesh.groups)
+        self._megatron.prepare_grads()
+        slices = [piece for part in self._megatron.chained_optimizers for piece in part.get_parameters()]
+        norm = self._norm(slices)
+        if not math.isfinite(norm):
+            raise FloatingPointError(f"The gradient norm is {norm}. Lower the learning rate, or check the rewards.")
+        if 0 < self._grad_clip < norm:
+            for piece in slices:
+                piece.grad.mul_(self._grad_clip / (norm + 1e-6))
+        for group in self._megatron.param_groups:
+            group["lr"] = lr
+        self._megatron.step_with_ready_grads()
+        return norm
+
+    def _norm(self, slices: list[Tensor]) -> float:
+        """Summed in runs: one fp32 sum over an embedding errs enough to make the norm depend on the layout."""
+        total = torch.zeros((), dtype=torch.float64, device=world().device)
+        for piece in slices:
+            own = getattr(piece, "tensor_model_parallel", False) or self._model.mesh.place.shard == 0
+            if own and not getattr(piece, "shared", False) and piece.grad is not None:
+                for run in piece.grad.split(2**24 if piece.is_cuda else 2**18):
+                    total += run @ run
+        dist.all_reduce(total, group=self._model.mesh.groups.intra_dist_opt)
+        return math.sqrt(total)

@@ -1,0 +1,118 @@
+"""From groups to padding-free rows of even size. Every rank works out the same plan, and builds only its own rows."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megarlhf.data.group import Group
+from megarlhf.errors import UserError
+from megarlhf.models.attention import Segment
+from megarlhf.parallel.layout import Layout
+
+
+class Part(NamedTuple):
+    """A prompt with some or all of its responses. Each comes with the index of its first output in the batch."""
+
+    prompt: Sequence[int]
+    responses: list[tuple[int, Sequence[int]]]
+    tokens: int
+
+
+@dataclass
+class Row:
+    """One micro-batch: `[prompt | response 1 | … | response k]` for each of its parts."""
+
+    tokens: list[int]
+    positions: list[int]
+    segments: list[Segment]
+    read_at: list[int]  # the places in the row at which the head runs
+    targets: list[int]  # the token that each of them predicts
+    outputs: list[int]  # the index of each among the batch's outputs
+
+    def append(self, tokens: Sequence[int], prefix: range = range(0)) -> range:
+        start = len(self.tokens)
+        if len(tokens):
+            self.tokens += tokens
+            self.positions += range(len(prefix), len(prefix) + len(tokens))
+            self.segments.append(Segment(len(tokens), prefix))
+        return range(start, len(self.tokens))
+
+
+@dataclass(frozen=True)
+class Packer:
+    """There is an output for each response token or, with `per_token` off, one at the end of each response."""
+
+    layout: Layout
+    replicas: int
+    max_tokens: int
+    per_token: bool = True
+
+    def count_outputs(self, response: Sequence[int]) -> int:
+        return len(response) if self.per_token else 1
+
+    def rows(self, groups: Sequence[Group], replica: int) -> list[Row]:
+        """A replica's rows. All replicas get equally many, at least one; a row may have no outputs."""
+        budget = self.max_tokens // self.layout.tp * self.layout.tp
+        parts = list(self._parts(groups, budget))
+        sizes = [part.tokens for part in parts]
+        # A row for each stage, where there are parts enough, keeps a pipeline from running one stage at a time.
+        each = max(math.ceil(sum(sizes) / budget / self.replicas), min(self.layout.pp, len(parts) // self.replicas), 1)
+        while True:
+            bins = balance(sizes, each * self.replicas)
+            loads = [sum(sizes[part] for part in members) for members in bins]
+            if max(loads) <= budget:
+                break
+            each += math.ceil(each / 32)
+        order = sorted(range(len(bins)), key=lambda index: -loads[index])
+        # Deal the rows out back and forth, so that no replica always gets the largest.
+        mine = [
+            order[turn * self.replicas + (self.replicas - 1 - replica if turn % 2 else replica)] for turn in range(each)
+        ]
+        return [self._row([parts[part] for part in bins[index]]) for index in mine]
+
+    def _parts(self, groups: Sequence[Group], budget: int) -> Iterator[Part]:
+        output = 0
+        for number, group in enumerate(groups):
+            responses: list[tuple[int, Sequence[int]]] = []
+            tokens = len(group.prompt)
+            for response in filter(self.count_outputs, group.responses):
+                fed = len(response) - self.per_token  # nothing is predicted from a response's last token
+                if len(group.prompt) + fed > budget:
+                    raise UserError(
+                        f"Group {number} has a sequence of {len(group.prompt) + len(response)} tokens, and a "
+                        f"micro-batch holds {budget}. Raise the limit on tokens per GPU."
+                    )
+                if tokens + fed > budget:
+                    yield Part(group.prompt, responses, tokens)
+                    responses, tokens = [], len(group.prompt)
+                responses.append((output, response))
+                tokens += fed
+                output += self.count_outputs(response)
+            if responses:
+                yield Part(group.prompt, responses, tokens)
+
+    def _row(self, parts: list[Part]) -> Row:
+        row = Row([], [], [], [], [], [])
+        for part in parts:
+            prompt = row.append(part.prompt)
+            for output, response in part.responses:
+                places = [prompt[-1], *row.append(response[:-1] if self.per_token else response, prompt)]
+                row.read_at += places if self.per_token else places[-1:]
+                row.targets += response if self.per_token else []
+                row.outputs += range(output, output + self.count_outputs(response))
+        # Sequence parallelism splits a row evenly, and Megatron's schedules want a row from every rank.
+        row.append([0] * (-len(row.tokens) % self.layout.tp if row.tokens else self.layout.tp))
+        return row
+
+
+def balance(sizes: Sequence[int], count: int) -> list[list[int]]:
+    """Indices of `sizes` in `count` bins of nearly equal sum: the largest first, each into the lightest bin."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    lightest = [(0, index) for index in range(count)]
+    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
+        load, index = lightest[0]
+        bins[index].append(item)
+        heapq.heapreplace(lightest, (load + sizes[item], index))
+    return [sorted(members) for members in bins]

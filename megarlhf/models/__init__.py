@@ -1,0 +1,1 @@
+"""Megatron models, and the map between their weights and Hugging Face's."""

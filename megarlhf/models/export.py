@@ -1,0 +1,127 @@
+"""Writing a sharded model as a Hugging Face folder. Ranks share out the files, and hold one at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from megarlhf.errors import UserError
+from megarlhf.models.hub import TOKENIZER_FILES
+from megarlhf.models.pretrained import INDEX, SINGLE_FILE
+from megarlhf.models.transfer import Transfer
+from megarlhf.models.transformer import Transformer
+from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, Piece
+from megarlhf.parallel.world import world
+
+FILE_BYTES = 2**31
+
+
+def export(model: Transformer, folder: Path, file_bytes: int = FILE_BYTES) -> None:
+    """Every rank calls this. A model already in `folder` is replaced only once all the new files are written."""
+    stored, dtypes = model.weight_map.tensors, _dtypes(model)
+    origins = {name: name for name in stored}  # for each key that is written, the tensor that it holds
+    if model.share_embeddings_and_output_weights and LM_HEAD in model.source.headers:
+        origins[LM_HEAD] = EMBEDDING
+    sizes = {key: math.prod(stored[name].shape) * dtypes[name].itemsize for key, name in origins.items()}
+    files = _deal(sizes, file_bytes)
+    staging = folder / ".partial"
+    _write(folder, lambda: staging.mkdir(parents=True, exist_ok=True))
+
+    def wanted(batch: list[str], rank: int) -> list[Piece]:
+        keys = files[batch[rank]] if rank < len(batch) else []
+        return [Piece(origins[key], 0, stored[origins[key]].shape[stored[origins[key]].dim], key, 0) for key in keys]
+
+    for first in range(0, len(files), world().size):
+        batch = list(files)[first : first + world().size]
+        tensors = {
+            piece.parameter: torch.empty(stored[piece.tensor].shape, dtype=dtypes[piece.tensor], device="cpu")
+            for piece in wanted(batch, world().rank)
+        }
+        Transfer(model, partial(wanted, batch)).run(tensors)
+        path = staging / batch[world().rank % len(batch)]
+        _write(folder, partial(save_file, tensors, path, {"format": "pt"}) if tensors else None)
+
+    def finish() -> None:
+        _describe(model, staging, dtypes[EMBEDDING])
+        if len(files) > 1:
+            homes = {key: name for name, keys in files.items() for key in keys}
+            _dump(staging / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes})
+        if lost := [name for name in files if not (staging / name).exists()]:
+            raise UserError(f"Rank 0 cannot see {staging / lost[0]}. Export to a folder that all nodes share.")
+        for old in [folder / SINGLE_FILE, folder / INDEX, *folder.glob("model-*-of-*.safetensors")]:
+            old.unlink(missing_ok=True)
+        for new in list(staging.iterdir()):
+            new.replace(folder / new.name)
+        staging.rmdir()
+
+    _write(folder, finish if world().rank == 0 else None)
+
+
+def _write(folder: Path, work: Callable[[], None] | None) -> None:
+    def attempt() -> None:
+        try:
+            if work:
+                work()
+        except OSError as error:
+            raise UserError(f"The model cannot be written to {folder}: {error}.") from None
+
+    world().together(attempt)
+
+
+def _dtypes(model: Transformer) -> dict[str, torch.dtype]:
+    """The dtypes that the model came in, if they lose nothing; else the one that it runs in."""
+    headers, weights = model.source.headers, model.weights
+    came_in = {name: headers[name].dtype if name in headers else model.dtype for name in model.weight_map.tensors}
+    pairs = {
+        (piece.parameter, came_in[piece.tensor])
+        for piece in model.weight_map.pieces(model.mesh.layout, model.mesh.place)
+    }
+    exact = all(
+        dtype == model.dtype
+        or (
+            dtype.itemsize < model.dtype.itemsize
+            and torch.equal(weights[name].to(dtype).to(model.dtype), weights[name])
+        )
+        for name, dtype in pairs
+    )
+    return came_in if all(world().gather(exact)) else dict.fromkeys(came_in, model.dtype)
+
+
+def _deal(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
+    """The keys of each file."""
+    files: list[list[str]] = []
+    room = -1
+    for key, size in sizes.items():
+        if size > room:
+            files.append([])
+            room = limit
+        files[-1].append(key)
+        room -= size
+    if len(files) == 1:
+        return {SINGLE_FILE: files[0]}
+    return {f"model-{number:05}-of-{len(files):05}.safetensors": keys for number, keys in enumerate(files, 1)}
+
+
+def _describe(model: Transformer, folder: Path, dtype: torch.dtype) -> None:
+    """The config and the tokenizer, as they came but for the dtype and the head."""
+    source = model.source
+    config = dict(source.raw_config)
+    for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]:
+        config[key] = str(dtype).removeprefix("torch.")
+    if model.weight_map.scalar_head:
+        config["architectures"] = [type(source.config).__name__.replace("Config", "ForSequenceClassification")]
+        if len(config.get("id2label", ())) != 1:
+            config.update(id2label={"0": "LABEL_0"}, label2id={"LABEL_0": 0})
+    _dump(folder / "config.json", config)
+    for name in ("generation_config.json", *TOKENIZER_FILES):
+        if (source.folder / name).exists():
+            shutil.copyfile(source.folder / name, folder / name)
+
+
+def _dump(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,9 @@
+"""Qwen2 and Qwen2.5."""
+
+from typing import Any
+
+from megarlhf.models.architecture import Architecture
+
+
+def describe(config: Any) -> Architecture:
+    return Architecture.from_config(config, qkv_bias=True)

@@ -1,0 +1,11 @@
+"""Qwen3's dense models."""
+
+from typing import Any
+
+from megarlhf.models.architecture import Architecture
+
+
+def describe(config: Any) -> Architecture:
+    return Architecture.from_config(
+        config, qkv_bias=config.attention_bias, output_bias=config.attention_bias, qk_norm=True
+    )

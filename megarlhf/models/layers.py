@@ -1,0 +1,109 @@
+"""Megatron's transformer layer, with our norm and our attention in it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from torch import Tensor, nn
+
+from megarlhf.models.architecture import Architecture
+from megarlhf.models.attention import Attend
+from megarlhf.models.rotary import rotate
+from megarlhf.models.weight_map import share
+from megarlhf.parallel.layout import Layout
+
+
+@dataclass(kw_only=True)
+class AttentionInputs(PackedSeqParams):
+    """What our attention needs, in the one argument that Megatron hands down to it untouched."""
+
+    angles: tuple[Tensor, Tensor]
+    attend: Attend
+
+
+class CoreAttention(nn.Module):
+    def __init__(self, layer_number: int, **unused: Any) -> None:
+        super().__init__()
+        self.layer_number = layer_number
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, packed_seq_params: AttentionInputs, **unused: Any
+    ) -> Tensor:
+        inputs = packed_seq_params
+        query, key = rotate(query, *inputs.angles), rotate(key, *inputs.angles)
+        return inputs.attend(self.layer_number - 1, query, key, value).flatten(1)
+
+
+class RMSNorm(nn.Module):
+    """Megatron's own norm, without Transformer Engine, refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+
+
+def layer_spec(model: Architecture) -> ModuleSpec:
+    head_norm = RMSNorm if model.qk_norm else None
+    attention = SelfAttentionSubmodules(
+        linear_qkv=ColumnParallelLinear,
+        core_attention=CoreAttention,
+        linear_proj=RowParallelLinear,
+        q_layernorm=head_norm,
+        k_layernorm=head_norm,
+    )
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=RMSNorm,
+        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=RMSNorm,
+        mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)),
+        mlp_bda=get_bias_dropout_add,
+    )
+    return ModuleSpec(TransformerLayer, submodules=submodules)
+
+
+def transformer_config(model: Architecture, layout: Layout, dtype: torch.dtype, recompute: bool) -> TransformerConfig:
+    """Megatron's view of the model, with its sizes padded to multiples of TP."""
+    kv_heads = share(model.kv_heads, layout.tp) * layout.tp
+    full_recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=share(model.ffn, layout.tp) * layout.tp,
+        num_attention_heads=kv_heads * (model.heads // model.kv_heads),
+        num_query_groups=kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        qk_layernorm=model.qk_norm,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=model.output_bias or model.mlp_bias,
+        add_qkv_bias=model.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        sequence_parallel=layout.sequence_parallel and layout.tp > 1,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default one refuses variable lengths, even in a dense model
+        calculate_per_token_loss=True,  # sum gradients over ranks: our losses already divide by global counts
+        perform_initialization=False,
+        use_cpu_initialization=True,  # names no device, so that the model can be built on `meta`
+        **(full_recompute if recompute else {}),
+    )

@@ -1,0 +1,152 @@
+"""A Hugging Face model on disk: checked from its headers alone, then read slice by slice."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig
+
+from megarlhf.errors import UserError, first_line
+from megarlhf.models.families import FAMILIES
+from megarlhf.models.hub import TOKENIZER_FILES, find_folder, load_tokenizer, read_json
+from megarlhf.models.rotary import ROPE_TYPES
+from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, ScalarHead, Shape, Stored, WeightMap
+
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+
+Purpose = Literal["policy", "value", "reward"]
+
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_SCALAR_HEADS = ("score", "value_head")  # as Transformers and OpenRLHF name them
+
+
+class Header(NamedTuple):
+    file: Path
+    shape: Shape
+    dtype: torch.dtype
+
+
+class Pretrained:
+    """`label` names the model in messages. With a `seed`, weights are drawn and the folder needs none."""
+
+    def __init__(self, path: str | Path, label: str = "", seed: int | None = None) -> None:
+        self.name, self._seed = str(path), seed
+        self._label = f"{label}={path}" if label else str(path)
+        self._headers: dict[str, Header] | None = None
+        with self._named():
+            self.folder = find_folder(self.name, ["config.json", "generation_config.json", *TOKENIZER_FILES])
+            self.raw_config = read_json(self.folder / "config.json")
+            self._read_config()
+            self.tokenizer = load_tokenizer(self.folder)
+            self.eos_ids = self._eos_ids()
+        # Embeddings often have spare rows. No token stands for them, so no distribution includes them.
+        rows = self.architecture.embedding_rows
+        self.vocab_size = rows if self.tokenizer is None else min(rows, max(self.tokenizer.get_vocab().values()) + 1)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self._label}: {error}") from None
+
+    def _read_config(self) -> None:
+        family = self.raw_config.get("model_type")
+        if family not in FAMILIES:
+            raise UserError(f"model_type {family!r} is not supported. Supported: {', '.join(FAMILIES)}.")
+        rope = self.raw_config.get("rope_scaling") or self.raw_config.get("rope_parameters") or {}
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
+            raise UserError(f"rope type {kind!r} is not supported. Supported: {', '.join(ROPE_TYPES)}.")
+        try:
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # Transformers' validation raises errors of several libraries
+            raise UserError(f"Transformers refuses config.json ({' '.join(str(error).split())}).") from None
+        if self.config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+            raise UserError("partial_rotary_factor is not supported.")
+        self.architecture = FAMILIES[family](self.config)
+
+    def _eos_ids(self) -> frozenset[int]:
+        generation = self.folder / "generation_config.json"
+        given = [self.raw_config.get("eos_token_id"), getattr(self.tokenizer, "eos_token_id", None)]
+        given.append(read_json(generation).get("eos_token_id") if generation.exists() else None)
+        return frozenset(
+            token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])
+        )
+
+    @property
+    def headers(self) -> dict[str, Header]:
+        """What the weight files hold. The first use downloads them, if they are on the hub."""
+        if self._headers is None:
+            self._headers = {} if self._seed is not None else dict(self._read_headers())
+        return self._headers
+
+    def _read_headers(self) -> Iterator[tuple[str, Header]]:
+        folder = find_folder(self.name, ["model*.safetensors", INDEX])
+        names = [SINGLE_FILE]
+        if not (folder / SINGLE_FILE).exists() and (folder / INDEX).exists():
+            names = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
+        for name in names:
+            if not (folder / name).exists():
+                raise UserError(f"{name} is missing. Download it again, or save the model as safetensors.")
+            try:
+                with safe_open(folder / name, "pt") as file:
+                    slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+                    found = {key: (tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()}
+            except SafetensorError as error:
+                raise UserError(f"{name} is damaged ({first_line(error)}). Download it again.") from None
+            for key, (shape, dtype) in found.items():
+                if dtype not in _DTYPES:
+                    raise UserError(f"{key} is stored as {dtype}. Supported: {', '.join(_DTYPES)}.")
+                if not key.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
+                    yield key, Header(folder / name, shape, _DTYPES[dtype])
+
+    def weight_map(self, purpose: Purpose) -> WeightMap:
+        """The map for a role, once the checkpoint is known to hold all that it needs and nothing unexplained."""
+        with self._named():
+            found = [name for name in _SCALAR_HEADS if f"{name}.weight" in self.headers]
+            head = ScalarHead(found[0], f"{found[0]}.bias" in self.headers) if found else ScalarHead()
+            weights = WeightMap(self.architecture, None if purpose == "policy" else head)
+            if self._seed is None:
+                self._check(weights, fresh={"score.weight"} if purpose == "value" else set())
+            return weights
+
+    def _check(self, weights: WeightMap, fresh: set[str]) -> None:
+        unused = sorted(self.headers.keys() - weights.tensors.keys() - {LM_HEAD})
+        missing = sorted(weights.tensors.keys() - self.headers.keys() - fresh)
+        problems = [f"lacks {_some(missing)}"] * bool(missing) + [f"has no use for {_some(unused)}"] * bool(unused)
+        if problems:
+            kind = "a model with one score" if weights.scalar_head else "a language model"
+            raise UserError(f"as {kind}, the checkpoint {' and '.join(problems)}. Check that it is of that kind.")
+        for name, stored in weights.tensors.items():
+            if name in self.headers and self.headers[name].shape != stored.shape:
+                raise UserError(
+                    f"{name} has shape {self.headers[name].shape}, and {stored.shape} is needed. Check config.json."
+                )
+        if self.architecture.tied and not weights.scalar_head and LM_HEAD in self.headers:
+            table = weights.tensors[EMBEDDING]
+            for start in range(0, table.shape[0], 4096):
+                rows = (start, min(start + 4096, table.shape[0]))
+                if not torch.equal(self.read(EMBEDDING, table, *rows), self.read(LM_HEAD, table, *rows)):
+                    raise UserError(f"{LM_HEAD} differs from the embedding. Set tie_word_embeddings to false.")
+
+    def read(self, name: str, stored: Stored, start: int, stop: int) -> Tensor:
+        """A slice of one tensor. The rest of it stays on disk."""
+        where = (slice(None),) * stored.dim + (slice(start, stop),)
+        if name in self.headers:
+            with safe_open(self.headers[name].file, "pt") as file:
+                return file.get_slice(name)[where]
+        if name.endswith(".bias") or name == "score.weight":
+            return torch.zeros(stored.shape)[where]
+        if len(stored.shape) == 1:
+            return torch.ones(stored.shape)[where]
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        return torch.randn(stored.shape, generator=generator)[where] * self.config.initializer_range
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

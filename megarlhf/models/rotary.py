@@ -1,0 +1,30 @@
+"""Rotary positions. Megatron's own ignore explicit positions, which shared prompts and decoding both need."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+# Not `dynamic` or `longrope`: their angles depend on the longest sequence in a batch, and so on the layout.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+class Rotary:
+    def __init__(self, config: Any, head_dim: int, device: torch.device) -> None:
+        rope = config.rope_parameters
+        if rope["rope_type"] == "default":
+            frequencies, self._scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+        else:
+            frequencies, self._scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        self._frequencies = frequencies.to(device, torch.float32)
+
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """What `rotate` needs: cosines and signed sines, `[tokens, 1, head_dim]` in fp32."""
+        angles = positions[:, None, None].float() * self._frequencies
+        cos, sin = angles.cos() * self._scale, angles.sin() * self._scale
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin).to(heads.dtype)
