@@ -1,0 +1,1 @@
+"""The hybrid engine: resharding the actor, and generating from it."""
