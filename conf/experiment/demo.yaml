@@ -1,0 +1,27 @@
+# @package _global_
+# SmolLM2-135M learns to continue openings such as "The acting was" positively, as a sentiment classifier judges it.
+# Sized for two CPU cores. Validation samples 4 continuations each of 64 openings whose subjects training never sees.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train_files: ${asset:demo/train.jsonl}
+  val_files: ${asset:demo/test.jsonl}
+  apply_chat_template: false
+  train_batch_size: 8
+  max_prompt_length: 32
+  max_response_length: 12
+actor:
+  optim: {lr: 2e-5}
+critic:
+  optim: {lr: 5e-5}
+rollout:
+  n: 4
+  val_kwargs: {temperature: 1.0, n: 4}
+reward:
+  model:
+    path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+    label: POSITIVE
+algorithm:
+  kl_ctrl: {kl_coef: 0.1, target_kl: 0.1, horizon: 32}
+trainer:
+  total_steps: 30

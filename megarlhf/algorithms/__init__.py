@@ -1,0 +1,1 @@
+"""Tensor maths, free of models and ranks."""

@@ -1,0 +1,31 @@
+"""Per-token estimates of KL, and the controller of its weight in the reward."""
+
+from torch import Tensor
+
+from megarlhf.config.schema import KLControlConfig
+
+
+def estimate_kl(log_probs: Tensor, other: Tensor, estimator: str) -> Tensor:
+    """KL(policy || other), from both log-probs of tokens that the policy drew."""
+    gap = log_probs - other
+    if estimator == "kl":
+        return gap
+    if estimator == "abs":
+        return gap.abs()
+    if estimator == "mse":
+        return gap.square() / 2
+    gap = gap.clamp(-20, 20)  # low_var_kl; the bounds keep one rare token from ruling a batch
+    return ((-gap).expm1() + gap).clamp(max=10)
+
+
+class KLController:
+    """Fixed, or the proportional controller of Ziegler et al. (2019)."""
+
+    def __init__(self, config: KLControlConfig) -> None:
+        self.config = config
+        self.coef = config.kl_coef
+
+    def update(self, kl: float, responses: int) -> None:
+        if self.config.type == "adaptive":
+            error = min(max(kl / self.config.target_kl - 1, -0.2), 0.2)
+            self.coef *= 1 + error * responses / self.config.horizon

@@ -1,0 +1,51 @@
+"""Time by phase, and how much of the hardware a step used."""
+
+import time
+import timeit
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from megarlhf.data.group import Group
+from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, WeightMap
+from megarlhf.parallel.world import world
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets; the first name that matches counts.
+_RATED = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+@contextmanager
+def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    world().synchronize()
+    metrics[f"timing_s/{phase}"] = time.perf_counter() - start
+
+
+def forward_flops(weights: WeightMap, groups: Sequence[Group]) -> int:
+    """What one forward pass needs, with each prompt computed once. Padding and recomputation do not count."""
+    model = weights.architecture
+    table = model.embedding_rows * model.hidden
+    body = weights.elements - table * sum(name in weights.tensors for name in (EMBEDDING, LM_HEAD))
+    tokens = predicted = pairs = 0
+    for group in groups:
+        prompt, fed = len(group.prompt), [len(response) - 1 for response in group.responses]
+        tokens += prompt + sum(fed)
+        predicted += sum(fed) + len(fed)
+        pairs += prompt * (prompt + 1) // 2 + sum(prompt * length + length * (length + 1) // 2 for length in fed)
+    return 2 * (body * tokens + table * predicted + 2 * model.layers * model.heads * model.head_dim * pairs)
+
+
+@cache
+def peak_flops(dtype: torch.dtype) -> float:
+    """This rank's rated FLOP/s or, on other hardware, the best that a large matrix product reaches on it."""
+    device = world().device
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        for name, rate in _RATED.items():
+            if name in torch.cuda.get_device_name():
+                return rate * 1e12
+    size = 4096 if device.type == "cuda" else 768
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=5))
