@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarlhf.models.linear import project
 from megarlhf.parallel.mesh import Mesh
 
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # the most that exist at once
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}  # the most that exist at once
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
         """This rank's tempered logits, in fp32. Every log-prob in the library starts here."""
-        logits = (hidden @ weight[: self.size].T).float()
+        logits = project(hidden, weight[: self.size]).float()
         return logits if temperature == 1 else logits.div_(temperature)
 
     def log_probs(self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:

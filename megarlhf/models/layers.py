@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from megarlhf.models.architecture import Architecture
 from megarlhf.models.attention import Attend
+from megarlhf.models.linear import ColumnLinear, RowLinear
 from megarlhf.models.rotary import rotate
 from megarlhf.models.weight_map import share
 from megarlhf.parallel.layout import Layout
@@ -57,9 +57,9 @@ class RMSNorm(nn.Module):
 def layer_spec(model: Architecture) -> ModuleSpec:
     head_norm = RMSNorm if model.qk_norm else None
     attention = SelfAttentionSubmodules(
-        linear_qkv=ColumnParallelLinear,
+        linear_qkv=ColumnLinear,
         core_attention=CoreAttention,
-        linear_proj=RowParallelLinear,
+        linear_proj=RowLinear,
         q_layernorm=head_norm,
         k_layernorm=head_norm,
     )
@@ -68,7 +68,7 @@ def layer_spec(model: Architecture) -> ModuleSpec:
         self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=RMSNorm,
-        mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)),
+        mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)),
         mlp_bda=get_bias_dropout_add,
     )
     return ModuleSpec(TransformerLayer, submodules=submodules)

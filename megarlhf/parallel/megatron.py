@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random
 
+from megarlhf.parallel import gloo
 from megarlhf.parallel.world import world
 
 
@@ -23,6 +25,8 @@ def prepare_megatron() -> None:
     if world().device.type == "cpu":
         random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
         random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+        param_and_grad_buffer.dist_reduce_scatter_func = gloo.reduce_scatter
+        param_and_grad_buffer.dist_all_gather_func = gloo.all_gather
         for name, module in list(sys.modules.items()):
             if name.startswith("megatron.") and vars(module).get("torch") is torch:
                 vars(module)["torch"] = _TORCH_ON_CPU

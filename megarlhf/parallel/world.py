@@ -1,7 +1,9 @@
 """This process among the job's ranks: its device, and agreement with the others."""
 
 import atexit
+import ctypes
 import os
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -93,6 +95,14 @@ def world() -> World:
         atexit.register(_leave)
     host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
     return World(dist.get_rank(), dist.get_world_size(), local_size, device, host_group)
+
+
+def reuse_freed_memory() -> None:
+    """On CPU, make malloc keep large blocks. By default it unmaps each, and the next tensor faults its pages in anew."""
+    if world().device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
 def _leave() -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megarlhf.config.schema import Config
 from megarlhf.monitoring.recorder import Recorder, claim_folder
-from megarlhf.parallel.world import world
+from megarlhf.parallel.world import reuse_freed_memory, world
 from megarlhf.trainers.ppo import PPO
 from megarlhf.trainers.setup import read_inputs
 
@@ -22,6 +22,7 @@ def train(config: Config) -> Path:
         "%d steps on %d prompts, with %d for validation; %d %s ranks; writing to %s",
         *(steps, len(inputs.train), len(inputs.val), world().size, world().device.type, folder),
     )
+    reuse_freed_memory()
     task = PPO(config, inputs)
     with Recorder(folder, config, steps) as recorder:
         if inputs.val and config.trainer.val_before_train:
