@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import models
+
+
+def pytest_configure(config):
+    if config.getoption("markexpr") != "gpu":  # the main suite is the same on every machine
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if "MEGARLHF_TEST_DATA" not in os.environ:
+        pytest.skip("MEGARLHF_TEST_DATA is not set")
+    return Path(os.environ["MEGARLHF_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """A folder with each of the small models, a data file and a reward function."""
+    return models.build_zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return models.make_tokenizer()

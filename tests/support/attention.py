@@ -1,0 +1,27 @@
+"""A packed row, and its attention by the plain formula."""
+
+import torch
+
+from megarlhf.models.attention import Segment
+
+SEGMENTS = [
+    *(Segment(300), Segment(5, range(300)), Segment(270, range(300)), Segment(1, range(300))),
+    *(Segment(7), Segment(40, range(576, 583)), Segment(2)),
+]
+
+
+def heads(device, dtype):
+    generator, tokens = torch.Generator().manual_seed(0), sum(segment.length for segment in SEGMENTS)
+    tensors = [torch.randn(tokens, count, 16, generator=generator) for count in (6, 2, 2)]
+    return [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
+
+
+def plain_attention(query, key, value):
+    visible, start = torch.zeros(len(query), len(query), dtype=torch.bool), 0
+    for segment in SEGMENTS:
+        for at in range(start, start + segment.length):
+            visible[at, [*segment.prefix, *range(start, at + 1)]] = True
+        start += segment.length
+    key, value = key.double().repeat_interleave(3, 1), value.double().repeat_interleave(3, 1)
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) / 4
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1), value)

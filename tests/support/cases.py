@@ -1,0 +1,127 @@
+"""What the ranks run in the multi-process tests. Each case returns plain results for the test to judge."""
+
+import json
+
+import torch
+
+from megarlhf import build_actor, build_reward_model
+from megarlhf.config.load import load_config
+from megarlhf.config.schema import OptimConfig, TrainedConfig
+from megarlhf.engine.builders import Actor, Critic
+from megarlhf.models import heads
+from megarlhf.models.export import export
+from megarlhf.models.pretrained import Pretrained
+from megarlhf.parallel.world import world
+from megarlhf.rollout.engine import HybridEngine
+from megarlhf.rollout.reshard import Resharder
+from megarlhf.trainers.run import train
+
+TEMPERATURE = 0.7
+LR, CLIP, DECAY = 1e-2, 0.5, 0.1
+
+
+def objective(first, second, index):
+    """A loss that weighs every output differently."""
+    return (first * (index + 1.0).sin() + 0.3 * second).sum() / 50
+
+
+def slices(model, tensors=None):
+    """`(tensor, dim, start, values)` for each piece that this rank holds, and the largest value in its padding."""
+    tensors = {name: tensor.detach().float().cpu().clone() for name, tensor in (tensors or model.weights).items()}
+    found = []
+    for piece in model.weight_map.pieces(model.mesh.layout, model.mesh.place):
+        dim = model.weight_map.tensors[piece.tensor].dim
+        view = tensors[piece.parameter].narrow(dim, piece.offset, piece.stop - piece.start)
+        found.append((piece.tensor, dim, piece.start, view.clone()))
+        view.zero_()
+    return found, max(float(tensor.abs().max()) for tensor in tensors.values())
+
+
+def learn(path, layout, groups, steps=3, max_tokens=40, dtype=torch.float32, recompute=False, offload=False):
+    """A forward pass and some updates, with the first update's gradients."""
+    settings = TrainedConfig(optim=OptimConfig(weight_decay=DECAY, eps=1e-4), grad_clip=0, recompute=recompute)
+    kind = Critic if path.name == "reward" else Actor
+    role = kind(Pretrained(path), layout, dtype, max_tokens, offload, settings)
+    head = role.head() if kind is Critic else role.head(TEMPERATURE, entropy=True)
+    chunk, heads.CHUNK_LOGITS = heads.CHUNK_LOGITS, {"cpu": 300, "cuda": 300}  # so that a row has several chunks
+    result = {"outputs": role.forward(groups, head), "updates": []}
+
+    def loss(outputs, index):
+        value = objective(outputs[:, 0], outputs[:, -1], index)
+        return value, {"loss": value}
+
+    for step in range(steps):
+        with role.training():
+            result["updates"].append(role.update(groups, head, loss, LR))
+            if step == 0 and role.mesh.replicas == 1:
+                gradients = {name: weight.main_grad for name, weight in role.model.weights.items()}
+                result["gradients"] = slices(role.model, gradients)
+        role.optimizer._grad_clip = CLIP
+    heads.CHUNK_LOGITS = chunk
+    held = [*role.model.parameters(), *role.optimizer.state(), *(p.main_grad for p in role.model.parameters())]
+    result["resident_bytes"] = sum(tensor.untyped_storage().nbytes() for tensor in held)
+    with role.weights.on_device():
+        result["weights"] = slices(role.model)
+    return result
+
+
+def round_trip(path, layout, folder, file_bytes):
+    model = (build_reward_model if path.name == "reward" else build_actor)(path, layout, dtype="float32").model
+    export(model, folder, file_bytes)
+
+
+def public_log_probs(path, layout, groups):
+    return build_actor(path, layout, dtype="float32").log_probs(groups)
+
+
+def public_scores(path, layout, groups):
+    return build_reward_model(path, layout, dtype="float32").scores(groups)
+
+
+def reshard(path, layout, tp, bucket_bytes):
+    """Also what went through the collective, counted by PyTorch's profiler and not by us."""
+    actor = build_actor(path, layout, dtype="float32")
+    resharder = Resharder(actor, tp, bucket_bytes)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:  # noqa: SIM117
+        with resharder.resharded() as model:
+            held = {weight.data_ptr() for weight in actor.model.weights.values()}
+            result = {"after": slices(model), "shared": [w.data_ptr() in held for w in model.weights.values()]}
+    calls = [event.input_shapes for event in profile.events() if event.name == "c10d::alltoall_base_"]
+    return result | {
+        "before": slices(actor.model),
+        "calls": [(4 * shapes[0][0], 4 * shapes[1][0]) for shapes in calls],
+        "received": resharder.received_bytes,
+        "full": resharder.full_gather_bytes,
+        "kept": list(resharder.model.parameters()),
+    }
+
+
+def generate(path, layout, tp, prompts, samplings, dtype="float32"):
+    actor = build_actor(path, layout, dtype=dtype)
+    engine = HybridEngine(actor, tp, memory_share=0.1, max_running=5, max_prefill=30)
+    rollouts = [engine.generate(prompts, sampling) for sampling in samplings]
+    return [
+        (rollout, torch.cat(actor.log_probs(rollout.groups, temperature=sampling.temperature or 1.0)))
+        for rollout, sampling in zip(rollouts, samplings, strict=True)
+    ]
+
+
+def ppo_settings(zoo, folder):
+    return [
+        *(f"model.path={zoo / 'llama'}", "model.dtype=float32", f"reward.function={zoo / 'reward.py'}:score"),
+        *(f"data.train_files={zoo / 'train.jsonl'}", f"data.val_files={zoo / 'val.jsonl'}"),
+        *("data.train_batch_size=10", "data.max_prompt_length=30", "data.max_response_length=10", "rollout.n=3"),
+        *("actor.optim.lr=1e-3", "actor.ppo_max_token_len_per_gpu=96", "rollout.temperature=0.9"),
+        *(f"trainer.output_dir={folder}", "trainer.total_steps=3", "trainer.save_rollouts=true"),
+    ]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def run(overrides):
+    """A whole run: its metrics, and each step's rollouts."""
+    folder = train(load_config(overrides))
+    world().gather(None)
+    return read_lines(folder / "metrics.jsonl"), [read_lines(file) for file in sorted(folder.glob("rollouts/*"))]

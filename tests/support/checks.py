@@ -1,0 +1,74 @@
+"""Judgements that the CPU and the GPU tests share."""
+
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from tests.support import cases, oracle
+
+
+@cache
+def learned_by_transformers(path, group_count, steps=3):
+    """`cases.learn`, with Transformers and PyTorch's AdamW."""
+    groups, scalar = oracle.GROUPS[:group_count], path.name == "reward"
+    model = oracle.load(path, AutoModelForSequenceClassification) if scalar else oracle.load(path)
+    parameters = dict(model.named_parameters())
+    decays = [{"params": [p], "weight_decay": cases.DECAY * (p.dim() > 1)} for p in parameters.values()]
+    optimizer, result = torch.optim.AdamW(decays, lr=cases.LR, eps=1e-4), {"updates": []}
+    for step in range(steps):
+        if scalar:
+            first = second = oracle.values(model, groups)
+        else:
+            first, second = oracle.log_probs_and_entropy(model, groups, cases.TEMPERATURE, oracle.vocab_of(path))
+        loss = cases.objective(first, second, torch.arange(len(first)))
+        optimizer.zero_grad()
+        loss.backward()
+        if step == 0:
+            result |= {"outputs": first.detach(), "gradients": {k: p.grad.clone() for k, p in parameters.items()}}
+        norm = torch.nn.utils.clip_grad_norm_(parameters.values(), cases.CLIP if step else 1e9)
+        result["updates"].append({"loss": loss.item(), "grad_norm": norm.item()})
+        optimizer.step()
+    return result | {"weights": {key: parameter.detach() for key, parameter in parameters.items()}}
+
+
+def assert_slices_match(by_rank, expected, atol):
+    """The ranks' slices equal the tensors, cover all of them, agree where they overlap, and their padding is zero."""
+    seen = {key: torch.full_like(tensor, torch.nan) for key, tensor in expected.items()}
+    for found, padding in by_rank:
+        assert padding == 0
+        for key, dim, start, values in found:
+            part = seen[key].narrow(dim, start, values.shape[dim])
+            assert part.isnan().all() or torch.equal(part, values), f"copies of {key} differ"
+            part.copy_(values)
+    torch.testing.assert_close(seen, expected, atol=atol, rtol=0)
+
+
+def assert_learned_alike(by_rank, expected):
+    for result in by_rank:
+        torch.testing.assert_close(result["outputs"], expected["outputs"], atol=2e-5, rtol=0)
+        assert result["updates"] == [pytest.approx(update, rel=1e-4, abs=1e-6) for update in expected["updates"]]
+    if "gradients" in by_rank[0]:
+        assert_slices_match([result["gradients"] for result in by_rank], expected["gradients"], atol=5e-6)
+    assert_slices_match([result["weights"] for result in by_rank], expected["weights"], atol=1e-4)
+
+
+def assert_same_run(run, expected):
+    """The same tokens, and all the same metrics but those of speed, traffic and rounding."""
+    (metrics, rollouts), (expected_metrics, expected_rollouts) = run, expected
+    assert rollouts == expected_rollouts
+    assert [line.keys() for line in metrics] == [line.keys() for line in expected_metrics]
+    for line, expected_line in zip(metrics, expected_metrics, strict=True):
+        for tag, value in line.items():
+            if tag.startswith("training/rollout_probs_diff"):
+                assert value < 1e-5
+            elif not tag.startswith(("timing_s/", "perf/", "reshard/")):
+                assert value == pytest.approx(expected_line[tag], rel=1e-4, abs=1e-6), (line["step"], tag)
+
+
+def assert_learned_roughly_alike(result, expected):
+    """For bf16, which keeps two or three digits."""
+    torch.testing.assert_close(result["outputs"], expected["outputs"], atol=0.15, rtol=0)
+    assert result["updates"][0]["grad_norm"] == pytest.approx(expected["updates"][0]["grad_norm"], rel=0.03)
+    assert [u["loss"] for u in result["updates"]] == pytest.approx([u["loss"] for u in expected["updates"]], abs=0.05)

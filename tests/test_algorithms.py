@@ -1,0 +1,116 @@
+import json
+import math
+
+import pytest
+import torch
+
+from megarlhf.algorithms.advantages import gae, token_rewards, whiten, without_critic
+from megarlhf.algorithms.kl import KLController, estimate_kl
+from megarlhf.algorithms.losses import policy_loss, token_weights, value_loss
+from megarlhf.algorithms.ragged import Ragged
+from megarlhf.algorithms.schedule import learning_rate
+from megarlhf.config.schema import AGGREGATIONS, KL_ESTIMATORS, KLControlConfig, OptimConfig
+
+
+def flat(lists):
+    return torch.tensor([value for values in lists for value in values], dtype=torch.float64)
+
+
+def assert_near(values, lists):
+    torch.testing.assert_close(values, flat(lists), atol=1e-7, rtol=1e-7)
+
+
+@pytest.fixture(scope="module")
+def verl(shared_data):
+    """Values that verl 0.9.1 computed, with their inputs as flat tensors."""
+    data = json.loads((shared_data / "ppo_reference_values.json").read_text())
+    inputs = data["inputs"]
+    lengths = [
+        [len(v) for v, g in zip(inputs["values"], inputs["group"], strict=True) if g == group] for group in (0, 1)
+    ]
+    tensors = {name: flat(lists) for name, lists in inputs.items() if name not in ("group", "scores")}
+    return data | tensors | {"ragged": Ragged(lengths), "rewards": flat(data["token_rewards"]["value"])}
+
+
+@pytest.mark.parametrize("estimator", KL_ESTIMATORS)
+def test_kl_estimators_match_verl(verl, estimator):
+    assert_near(estimate_kl(verl["old_log_probs"], verl["ref_log_probs"], estimator), verl["kl_old_vs_ref"][estimator])
+
+
+def test_token_rewards_match_verl(verl):
+    penalties = verl["token_rewards"]["kl_coef"] * flat(verl["kl_old_vs_ref"]["kl"])
+    rewards = token_rewards(flat([verl["inputs"]["scores"]]), penalties, verl["ragged"])
+    assert_near(rewards, verl["token_rewards"]["value"])
+
+
+def test_gae_matches_verl(verl):
+    advantages, returns = gae(verl["rewards"], verl["values"], verl["ragged"], verl["gae"]["gamma"], verl["gae"]["lam"])
+    assert_near(advantages, verl["gae"]["whitened_advantages"])
+    assert_near(returns, verl["gae"]["returns"])
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "rloo", "reinforce_plus_plus"])
+def test_estimators_without_a_critic_match_verl(verl, estimator):
+    advantages = without_critic(estimator, verl["rewards"], verl["ragged"], verl[estimator].get("gamma", 1))
+    assert_near(advantages, verl[estimator]["advantages"])
+
+
+@pytest.mark.parametrize("mode", AGGREGATIONS)
+def test_policy_loss_matches_verl(verl, mode):
+    expected, advantages = verl["policy_loss"], flat(verl["gae"]["whitened_advantages"])
+    limits = expected["clip_ratio"], expected["clip_ratio_c"]
+    losses, clipped = policy_loss(verl["new_log_probs"], verl["old_log_probs"], advantages, *limits)
+    assert float(losses @ token_weights(verl["ragged"], mode)) == pytest.approx(expected["loss"][mode])
+    assert float(clipped.double().mean()) == pytest.approx(expected["metrics"]["actor/pg_clipfrac"])
+
+
+def test_value_loss_matches_verl(verl):
+    expected = verl["value_loss"]
+    returns = flat(verl["gae"]["returns"])
+    losses, clipped = value_loss(verl["new_values"], verl["values"], returns, expected["cliprange_value"])
+    assert float(losses.mean()) == pytest.approx(expected["loss"])
+    assert float(clipped.double().mean()) == pytest.approx(expected["vf_clipfrac"])
+
+
+def test_the_adaptive_controller_matches_verl(verl):
+    given = verl["adaptive_kl"]
+    controller = KLController(KLControlConfig("adaptive", given["kl_coef"], given["target_kl"], given["horizon"]))
+    for kl, expected in zip(given["observed_kl"], given["kl_coef_after_each"], strict=True):
+        controller.update(kl, given["responses_per_step"])
+        assert controller.coef == pytest.approx(expected)
+
+
+def test_a_fixed_controller_stays():
+    controller = KLController(KLControlConfig("fixed", 0.3))
+    controller.update(9.0, 1000)
+    assert controller.coef == 0.3
+
+
+def test_the_token_mean_is_over_all_tokens():
+    assert float(flat([[4], [0, 0, 0]]) @ token_weights(Ragged([[1, 3]]), "token-mean")) == 1.0
+
+
+def test_the_score_lands_on_the_last_token():
+    ragged, zeros = Ragged([[3]]), torch.zeros(3)
+    rewards = token_rewards(torch.ones(1), zeros, ragged)
+    assert rewards.tolist() == [0, 0, 1]
+    assert gae(rewards, zeros, ragged, 1, 1)[1].tolist() == [1, 1, 1]
+
+
+def test_a_large_ratio_under_a_negative_advantage_is_capped():
+    losses, _ = policy_loss(torch.tensor([math.log(9)] * 2), torch.zeros(2), torch.tensor([-1.0, 1.0]), 0.2, 3.0)
+    assert losses.tolist() == pytest.approx([3.0, -1.2])
+
+
+def test_nothing_to_compare_gives_zero_advantages():
+    assert whiten(torch.tensor([5.0])).tolist() == [0]
+    assert without_critic("grpo", torch.ones(2), Ragged([[1, 1]]), 1).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"),
+    [("constant", [5, 5, 5, 5]), ("linear", [5, 4, 3, 2]), ("cosine", [5, 3 + 2**0.5, 3, 3 - 2**0.5])],
+)
+def test_learning_rate_schedules(style, expected):
+    config = OptimConfig(lr=5, lr_warmup_steps=2, lr_decay_style=style, min_lr=1)
+    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx([2.5, 5, *expected])

@@ -1,0 +1,92 @@
+"""CUDA and NCCL. Run with `make test-gpu`; the tests of several GPUs skip where there are too few."""
+
+import pytest
+import torch
+
+from megarlhf import Layout, build_actor
+from megarlhf.config.schema import TrainedConfig
+from megarlhf.engine.builders import Actor
+from megarlhf.models.attention import TiledAttention, VarlenAttention
+from megarlhf.models.pretrained import Pretrained
+from megarlhf.rollout.engine import HybridEngine
+from megarlhf.rollout.sampling import Sampling, gumbel
+from tests.support import cases, checks, oracle
+from tests.support.attention import SEGMENTS, heads, plain_attention
+from tests.support.launch import on_ranks
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+PROMPTS = [group.prompt for group in oracle.GROUPS]
+MODELS = ["llama", "llama_bias", "qwen2", "qwen3"]
+
+
+@pytest.mark.parametrize(
+    ("attention", "dtype", "tolerance"),
+    [(VarlenAttention, torch.bfloat16, 0.06), (TiledAttention, torch.float32, 1e-4)],
+)
+def test_attention_equals_the_formula(attention, dtype, tolerance):
+    """For flash attention, this shows that causal masks align at the bottom right."""
+    inputs = heads("cuda", dtype)
+    mixed, expected = attention(SEGMENTS, torch.device("cuda"))(0, *inputs).double(), plain_attention(*inputs)
+    torch.testing.assert_close(mixed, expected, atol=tolerance, rtol=0)
+    gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in (mixed, expected)]
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)
+
+
+def test_the_noise_is_that_of_the_cpu():
+    keys, tokens = torch.arange(-50, 50) * 2**55, torch.arange(5000)
+    torch.testing.assert_close(gumbel(keys.cuda(), tokens.cuda()).cpu(), gumbel(keys, tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [*MODELS, "reward"])
+def test_training_matches_transformers(zoo, name):
+    expected = checks.learned_by_transformers(zoo / name, 3)
+    checks.assert_learned_alike([cases.learn(zoo / name, Layout(), oracle.GROUPS)], expected)
+    result = cases.learn(zoo / name, Layout(), oracle.GROUPS, dtype=torch.bfloat16, recompute=True, offload=True)
+    checks.assert_learned_roughly_alike(result, expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
+def test_the_sampler_agrees_with_the_trainer(zoo, name, dtype, tolerance):
+    ((rollout, trainers),) = cases.generate(zoo / name, Layout(), 1, PROMPTS, [Sampling(4, 20, top_p=0.9)], dtype)
+    torch.testing.assert_close(rollout.log_probs, trainers, atol=tolerance, rtol=0)
+
+
+def test_offload_and_generation_give_their_memory_back(zoo):
+    def work(actor):
+        actor.update(oracle.GROUPS, actor.head(1.0), lambda outputs, index: (outputs[:, 0].sum(), {}), lr=1e-3)
+        HybridEngine(actor, 1, 0.1, 64, 99).generate(PROMPTS, Sampling(8, 40))
+
+    roles = [Actor(Pretrained(zoo / "qwen2"), Layout(), torch.bfloat16, 99, True, TrainedConfig()) for _ in range(2)]
+    work(roles[0])  # libraries make their workspaces
+    before = torch.cuda.memory_allocated()
+    work(roles[1])
+    assert torch.cuda.memory_allocated() - before < roles[1].model.weight_map.elements
+    assert all(weight.untyped_storage().nbytes() == 0 for weight in roles[1].model.parameters())
+
+
+def test_import_then_export_in_bf16(zoo, tmp_path):
+    build_actor(zoo / "bf16").save_pretrained(tmp_path)
+    torch.testing.assert_close(oracle.stored_tensors(tmp_path), oracle.stored_tensors(zoo / "bf16"), atol=0, rtol=0)
+
+
+def test_the_toy_task_is_learned_in_bf16(tmp_path):
+    metrics, _ = cases.run(["+experiment=tiny", "actor.offload=true", f"trainer.output_dir={tmp_path}"])
+    assert metrics[0]["val/score"] < 0.2 and metrics[-1]["val/score"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts"), [(2, [(2, 1, 2), (2, 1, 1), (1, 2, 2), (1, 1, 2)]), (8, [(2, 2, 4), (4, 2, 2)])]
+)
+def test_layouts_agree_over_nccl(zoo, tmp_path, ranks, layouts):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    plan = {"bf16": (cases.learn, zoo / "qwen3", Layout(*layouts[0][:2]), oracle.GROUPS, 3, 40, torch.bfloat16)}
+    for tp, pp, generation in layouts:
+        overrides = f"actor.parallel.tp={tp} actor.parallel.pp={pp} rollout.tp={generation} actor.offload=true"
+        plan[overrides] = cases.run, cases.ppo_settings(zoo, tmp_path / f"{tp}{pp}{generation}") + overrides.split()
+    results, expected = on_ranks(ranks, plan), cases.run(cases.ppo_settings(zoo, tmp_path / "alone"))
+    checks.assert_learned_roughly_alike(results.pop("bf16")[0], checks.learned_by_transformers(zoo / "qwen3", 3))
+    for by_rank in results.values():
+        checks.assert_same_run(by_rank[0], expected)

@@ -1,0 +1,197 @@
+"""The layout changes the speed, never the result. Real ranks on gloo, one launch for each world size."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from megarlhf import Group, Layout
+from megarlhf.rollout.sampling import Sampling
+from tests.support import cases, checks, oracle
+from tests.support.launch import on_ranks
+from tests.support.models import SMOLLM
+
+# ranks, model, layout, groups, and the arguments of `cases.learn` from `steps` on
+LEARN = {
+    **{f"{model}-alone": (1, model, Layout(), 3) for model in ("llama", "llama_bias", "qwen2", "qwen3", "reward")},
+    **{f"{model}-tp2": (2, model, Layout(2), 3) for model in ("llama", "llama_bias", "qwen2", "qwen3", "reward")},
+    **{f"{m}-tp2-no-sp": (2, m, Layout(2, sequence_parallel=False), 3) for m in ("llama_bias", "qwen3", "reward")},
+    "tied-5-layers-pp2": (2, "llama", Layout(1, 2), 3),
+    "tied-7-layers-pp3": (3, "qwen3", Layout(1, 3), 3),
+    "value-head-pp3": (3, "reward", Layout(1, 3), 3),
+    "value-head-tp2-five-steps": (2, "reward", Layout(2), 3, 5),
+    "tp3": (3, "llama_bias", Layout(3), 3),
+    "one-row-on-dp2": (2, "llama", Layout(), 1, 3, 999),
+    "uneven-rows-on-dp3": (3, "qwen2", Layout(), 3),
+    "recompute-offload-tp2": (2, "qwen3", Layout(2), 3, 3, 40, torch.float32, True, True),
+    "14-heads-tp4-pp2": (8, "qwen2", Layout(4, 2), 3),
+    "tp2-pp2-dp2-recompute": (8, "qwen3", Layout(2, 2), 3, 3, 40, torch.float32, True),
+    "empty-replicas-tp2-pp2-dp2": (8, "reward", Layout(2, 2), 1, 3, 999),
+}
+EXPORT = {  # ranks, model, layout, bytes a file
+    "alone": (1, "llama_bias", Layout(), 2**30),
+    "tp2-tied": (2, "llama", Layout(2), 30_000),
+    "pp2-tied-bf16": (2, "bf16", Layout(1, 2), 2**30),
+    "dp3": (3, "qwen3", Layout(), 20_000),
+    "tp4-pp2": (8, "qwen2", Layout(4, 2), 9_000),
+    "tp2-pp2-dp2-reward": (8, "reward", Layout(2, 2), 30_000),
+}
+RESHARD = {  # ranks, model, training layout, generation TP
+    "same": (2, "llama", Layout(2), 2),
+    "tp2-to-1": (2, "llama", Layout(2), 1),
+    "dp2-to-tp2": (2, "qwen2", Layout(), 2),
+    "pp3-to-tp3": (3, "qwen3", Layout(1, 3), 3),
+    "tp2-pp2-to-2": (8, "llama", Layout(2, 2), 2),
+    "tp2-pp2-to-8": (8, "llama_bias", Layout(2, 2), 8),
+    "tp4-pp2-to-2": (8, "qwen2", Layout(4, 2), 2),
+}
+BUCKET = 16_000
+GENERATE = {  # ranks, model, training layout, generation TP
+    "dp2": (2, "llama", Layout(), 1),
+    "tp2": (2, "llama", Layout(2), 2),
+    "pp3-to-tp3": (3, "llama", Layout(1, 3), 3),
+    "tp2-pp2-to-tp8": (8, "llama", Layout(2, 2), 8),  # the last rank's rows of the head are all padding
+}
+PROMPTS = [group.prompt for group in oracle.GROUPS]
+SAMPLINGS = [Sampling(8, 4), Sampling(2, 5, 0.0), Sampling(3, 4, 0.8, top_k=11, top_p=0.6, seed=3)]
+PPO = {  # ranks, overrides
+    "tp2": (2, "actor.parallel.tp=2"),
+    "tp2-generating-at-1": (2, "actor.parallel.tp=2 rollout.tp=1 actor.offload=true actor.recompute=true"),
+    "pp2": (2, "actor.parallel.pp=2"),
+    "dp2": (2, ""),
+    "dp2-generating-at-2": (2, "rollout.tp=2 critic.parallel.pp=2 ref.parallel.tp=2"),
+    "dp3": (3, "actor.ppo_max_token_len_per_gpu=40"),
+    **{f"3d-generating-at-{tp}": (8, f"actor.parallel.tp=2 actor.parallel.pp=2 rollout.tp={tp}") for tp in (1, 2, 4)},
+}
+PPO_FEATURES = [
+    *("actor.ppo_mini_batch_size=6", "actor.entropy_coeff=0.01", "actor.kl_loss_coef=0.05"),
+    *("algorithm.kl_ctrl.kl_coef=0.1", "algorithm.kl_ctrl.horizon=100", "critic.optim.lr=1e-3"),
+]
+REAL_GROUPS = [Group([1, 4093, 198, 1780, 314, 216, 34, 47], [[504, 2988, 314, 2], [49151, 30]])]
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("layouts")
+
+
+@pytest.fixture(scope="module")
+def result(zoo, out):
+    """Each rank's result of a case. The first use of a world size runs all of its cases."""
+    plan = {}
+    for name, (ranks, model, layout, groups, *rest) in LEARN.items():
+        plan["learn", name] = ranks, cases.learn, zoo / model, layout, oracle.GROUPS[:groups], *rest
+    for name, (ranks, model, layout, size) in EXPORT.items():
+        plan["export", name] = ranks, cases.round_trip, zoo / model, layout, out / f"export-{name}", size
+    for name, (ranks, model, layout, tp) in RESHARD.items():
+        plan["reshard", name] = ranks, cases.reshard, zoo / model, layout, tp, BUCKET
+    for name, (ranks, model, layout, tp) in {"alone": (1, "llama", Layout(), 1), **GENERATE}.items():
+        plan["generate", name] = ranks, cases.generate, zoo / model, layout, tp, PROMPTS, SAMPLINGS
+    for name, (ranks, overrides) in {"alone": (1, ""), **PPO}.items():
+        plan["ppo", name] = ranks, cases.run, [*cases.ppo_settings(zoo, out / name), *PPO_FEATURES, *overrides.split()]
+    for ranks in (1, 2):
+        overrides = "data.train_batch_size=1 rollout.n=8 algorithm.adv_estimator=grpo"
+        plan["one-prompt", ranks] = ranks, cases.run, cases.ppo_settings(zoo, out / f"one-{ranks}") + overrides.split()
+    plan["real", "tp2"] = 2, cases.public_log_probs, SMOLLM, Layout(2), REAL_GROUPS
+    plan["scores", "3d"] = 8, cases.public_scores, zoo / "reward", Layout(2, 2), oracle.GROUPS
+    launches = {}
+
+    def get(*key):
+        ranks = plan[key][0]
+        if ranks not in launches:
+            launches[ranks] = None  # a launch that fails is not repeated for each of its tests
+            mine = {key: case[1:] for key, case in plan.items() if case[0] == ranks}
+            launches[ranks] = on_ranks(ranks, mine) if ranks > 1 else {k: [f(*a)] for k, (f, *a) in mine.items()}
+        assert launches[ranks], f"the launch of {ranks} ranks failed; see the first failure"
+        return launches[ranks][key]
+
+    return get
+
+
+@pytest.mark.parametrize("name", LEARN)
+def test_outputs_gradients_and_updates_match_transformers(name, result, zoo):
+    _, model, _, groups, *rest = LEARN[name]
+    checks.assert_learned_alike(result("learn", name), checks.learned_by_transformers(zoo / model, groups, *rest[:1]))
+
+
+def test_an_offloaded_role_holds_nothing_between_uses(result):
+    assert [rank["resident_bytes"] for rank in result("learn", "recompute-offload-tp2")] == [0, 0]
+    assert all(rank["resident_bytes"] for rank in result("learn", "qwen3-tp2"))
+
+
+def test_the_real_smollm2_matches_transformers_at_tp2(result):
+    expected, _ = oracle.log_probs_and_entropy(oracle.load(SMOLLM), REAL_GROUPS, vocab=None)
+    for log_probs in result("real", "tp2"):
+        assert [len(response) for response in log_probs] == [4, 2]
+        torch.testing.assert_close(torch.cat(log_probs), expected, atol=1e-4, rtol=0)
+
+
+def test_scores_beside_longer_sequences_equal_the_classifiers_alone(result, zoo):
+    model = oracle.load(zoo / "reward", AutoModelForSequenceClassification)
+    expected = torch.cat([model(torch.tensor([p + r])).logits[0] for p, r in oracle.sequences(oracle.GROUPS)])
+    for scores in result("scores", "3d"):
+        torch.testing.assert_close(scores, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", EXPORT)
+def test_import_then_export_is_bit_equal(name, result, zoo, out):
+    result("export", name)
+    _, model, _, size = EXPORT[name]
+    folder = out / f"export-{name}"
+    torch.testing.assert_close(oracle.stored_tensors(folder), oracle.stored_tensors(zoo / model), atol=0, rtol=0)
+    files = {file.name for file in folder.glob("*.safetensors")}
+    if size < 2**30:
+        assert len(files) > 2
+        assert set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values()) == files
+    oracle.load(folder, *[AutoModelForSequenceClassification] * (model == "reward"))
+    if model != "qwen2":
+        assert AutoTokenizer.from_pretrained(folder).chat_template
+
+
+@pytest.mark.parametrize("name", RESHARD)
+def test_a_reshard_receives_exactly_what_a_rank_lacks(name, result, zoo):
+    _, model, layout, tp = RESHARD[name]
+    tensors, by_rank = oracle.stored_tensors(zoo / model), result("reshard", name)
+    checks.assert_slices_match([rank["after"] for rank in by_rank], tensors, atol=0)
+
+    def marked(found):
+        masks = {key: torch.zeros_like(tensor, dtype=torch.bool) for key, tensor in tensors.items()}
+        for key, dim, start, values in found:
+            masks[key].narrow(dim, start, values.shape[dim]).fill_(True)
+        return torch.cat([mask.flatten() for mask in masks.values()])
+
+    for rank in by_rank:
+        before, after = marked(rank["before"][0]), marked(rank["after"][0])
+        assert rank["received"] == sum(inbox for inbox, _ in rank["calls"]) == 4 * int((after & ~before).sum())
+        assert rank["full"] == 4 * int((~before).sum())
+        assert all(inbox + outbox <= BUCKET for inbox, outbox in rank["calls"])
+        assert rank["kept"] == []
+        if (layout.tp, layout.pp) == (tp, 1):
+            assert rank["calls"] == [] and all(rank["shared"])
+
+
+@pytest.mark.parametrize("name", GENERATE)
+def test_sampling_is_the_same_at_every_layout_and_agrees_with_the_trainer(name, result):
+    for rank in result("generate", name):
+        for (rollout, trainers), (expected, _) in zip(rank, result("generate", "alone")[0], strict=True):
+            assert rollout.groups == expected.groups
+            torch.testing.assert_close(rollout.log_probs, trainers, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", PPO)
+def test_three_ppo_steps_equal_one_process(name, result, out):
+    run, expected = result("ppo", name)[0], result("ppo", "alone")[0]
+    checks.assert_same_run(run, expected)
+    trained, alone = (oracle.stored_tensors(out / folder / "model") for folder in (name, "alone"))
+    torch.testing.assert_close(trained, alone, atol=2e-4, rtol=0)
+    last = run[0][-1]
+    assert last["val/responses"] == 10 and last["actor/pg_clipfrac"] > 0 and last["actor/kl_loss"] > 0
+    assert (last["reshard/bytes"] == 0) == (name in ("tp2", "dp2", "dp3", "dp2-generating-at-2"))
+    assert last["reshard/bytes"] <= last["reshard/full_gather_bytes"]
+
+
+def test_one_prompt_on_two_replicas_equals_one_process(result):
+    run = result("one-prompt", 2)[0]
+    checks.assert_same_run(run, result("one-prompt", 1)[0])
+    assert len({line["response"] for line in run[1][0]}) > 1

@@ -1,0 +1,75 @@
+import random
+
+import pytest
+import torch
+
+from megarlhf import Group, Layout, UserError
+from megarlhf.engine.packing import Packer
+from megarlhf.models.attention import Segment, TiledAttention, VarlenAttention
+from tests.support.attention import SEGMENTS, heads, plain_attention
+
+
+def random_groups(draw, count):
+    def tokens(most):
+        return [draw.randrange(1000) for _ in range(draw.randint(1, most))]
+
+    return [Group(tokens(20), [tokens(20) for _ in range(draw.randint(1, 6))]) for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_response_token_is_predicted_once_from_its_own_context(seed):
+    draw = random.Random(seed)
+    groups, replicas, budget = random_groups(draw, draw.randint(1, 12)), draw.randint(1, 4), draw.randint(43, 200)
+    packer = Packer(Layout(draw.randint(1, 4), draw.randint(1, 3)), replicas, budget)
+    rows = [packer.rows(groups, replica) for replica in range(replicas)]
+    assert len({len(some) for some in rows}) == 1
+
+    seen = []
+    for row in (row for some in rows for row in some):
+        assert 0 < len(row.tokens) <= budget and len(row.tokens) % packer.layout.tp == 0
+        contexts = []
+        for segment in row.segments:
+            start, prefix = len(contexts), [row.tokens[at] for at in segment.prefix]
+            contexts += [prefix + row.tokens[start : start + end + 1] for end in range(segment.length)]
+        assert row.positions == [len(context) - 1 for context in contexts]
+        seen += zip(row.outputs, [contexts[at] for at in row.read_at], row.targets, strict=True)
+    expected = [(g.prompt + r[:at], r[at]) for g in groups for r in g.responses for at in range(len(r))]
+    assert sorted(seen) == [(index, *pair) for index, pair in enumerate(expected)]
+
+
+def test_a_prompt_is_computed_once():
+    (row,) = Packer(Layout(), 1, 99).rows([Group([1, 5, 9], [[4, 2], [7, 8, 2]])], 0)
+    assert (row.tokens, row.positions) == ([1, 5, 9, 4, 7, 8], [0, 1, 2, 3, 3, 4])
+
+
+def test_replicas_get_nearly_equal_work():
+    groups, packer = random_groups(random.Random(0), 200), Packer(Layout(), 4, 500)
+    loads = [sum(len(row.tokens) for row in packer.rows(groups, replica)) for replica in range(4)]
+    assert max(loads) < 1.02 * min(loads)
+
+
+def test_a_sequence_over_the_budget_is_refused():
+    with pytest.raises(UserError, match="Group 1 has a sequence of 12 tokens"):
+        Packer(Layout(), 1, 10).rows([Group([1], [[2]]), Group([1] * 6, [[2] * 6])], 0)
+
+
+def test_tiled_attention_equals_the_formula_across_tiles():
+    inputs = heads("cpu", torch.float64)
+    mixed, expected = TiledAttention(SEGMENTS, torch.device("cpu"))(0, *inputs), plain_attention(*inputs)
+    torch.testing.assert_close(mixed, expected)
+    gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (mixed, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_the_varlen_call_gives_a_response_its_prompts_keys_and_then_its_own():
+    plan = VarlenAttention([Segment(3), Segment(2, range(3)), Segment(1, range(3)), Segment(2)], torch.device("cpu"))
+    assert plan.key_index.tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 5, 6, 7]
+    assert (plan.query_starts.tolist(), plan.key_starts.tolist()) == ([0, 3, 5, 6, 8], [0, 3, 8, 12, 14])
+    assert plan.longest == (3, 5)
+
+
+def test_pytorchs_varlen_operator_accepts_our_call_forward_and_backward():
+    """On the meta device: this checks arguments and shapes, and runs no kernel."""
+    inputs = heads("meta", torch.bfloat16)
+    mixed = VarlenAttention(SEGMENTS, torch.device("meta"))(0, *inputs)
+    assert [grad.shape for grad in torch.autograd.grad(mixed.sum(), inputs)] == [tensor.shape for tensor in inputs]

@@ -1,0 +1,111 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, pipeline
+
+from megarlhf import UserError
+from megarlhf.config.schema import RewardModelConfig
+from megarlhf.data.prompts import Prompt
+from megarlhf.rewards import gsm8k
+from megarlhf.rewards.classifier import ClassifierScorer
+from megarlhf.rewards.function import FunctionScorer
+from tests.support import oracle
+from tests.support.models import edit_model
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def prompt(content="w10", source="mine", truth="18"):
+    return Prompt([1], content, source, truth, {"index": 4}, "a.jsonl, row 5")
+
+
+@pytest.mark.parametrize(
+    "text", ["#### 18", "#### 18.", "#### 18.0", "####18", "#### $18", "#### 5\n#### 18 eggs", "#### **18**, so"]
+)
+def test_gsm8k_accepts(text):
+    assert gsm8k.score("", text, "18", None) == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["#### 1,8", "18", "#### -18", "#### 18.5", "#### 180", "#### 18/5", "#### 18,5", "#### 18\n#### x", ""]
+)
+def test_gsm8k_rejects(text):
+    assert gsm8k.score("", text, "18", None) == 0
+
+
+def test_gsm8k_agrees_with_the_publishers_check(shared_data):
+    rows = [json.loads(line) for line in (shared_data / "gsm8k/model_solutions.jsonl").read_text().splitlines()]
+    solutions = [(row["ground_truth"], s) for row in rows for s in row.values() if isinstance(s, dict)]
+    assert len(solutions) == 4 * 1319
+    for truth, solution in solutions:
+        text, expected = (part.replace("\nA:", "\n####") for part in (solution["solution"], truth))
+        assert gsm8k.score("", text, expected, None) == solution["is_correct"], text[-60:]
+
+
+def function(tmp_path, body, signature="data_source, solution_str, ground_truth, extra_info"):
+    (tmp_path / "mine.py").write_text(f"import signal\ndef judge({signature}):\n    {body}\n")
+    return FunctionScorer(f"{tmp_path / 'mine.py'}:judge", [])
+
+
+def test_a_function_gets_verls_keywords_and_may_use_alarms(tmp_path):
+    expected = {"data_source": "mine", "solution_str": "hi", "ground_truth": "18", "extra_info": {"index": 4}}
+    scorer = function(tmp_path, f"signal.alarm(0); return given == {expected}", "**given")
+    assert scorer([(prompt(), "hi")]) == [{"score": 1.0}]
+
+
+def test_a_function_that_raises_never_becomes_a_score(tmp_path):
+    with pytest.raises(ZeroDivisionError, match=r"While scoring a\.jsonl, row 5, with the response 'hi'"):
+        function(tmp_path, "return 1 / 0")([(prompt(), "hi")])
+
+
+@pytest.mark.parametrize("result", ["None", "float('nan')", "'1'", "{'acc': 1}"])
+def test_a_function_must_return_a_number(tmp_path, result):
+    with pytest.raises(UserError, match=r"for a\.jsonl, row 5.*finite number"):
+        function(tmp_path, f"return {result}")([(prompt(), "hi")])
+
+
+def test_a_function_that_cannot_work_is_refused_at_the_start(tmp_path):
+    with pytest.raises(UserError, match="must take the keywords"):
+        function(tmp_path, "return 1", "text")
+    for name, rows, message in [
+        (f"{tmp_path / 'mine.py'}:other", [], "It has: judge"),
+        ("nowhere.py:judge", [], "nowhere.py does not exist"),
+        ("gsm", [], "Choose from: gsm8k"),
+        (None, [prompt()], "row 5: nothing scores this row"),
+        ("gsm8k", [prompt(truth=None)], "row 5: the gsm8k reward needs a number"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            FunctionScorer(name, rows)
+
+
+def classifier(path, label=None):
+    return ClassifierScorer(RewardModelConfig(str(path), label, offload=False), torch.float32)
+
+
+def test_a_sentiment_classifier_scores_as_its_pipeline_does():
+    endings = [" superb.", " dull, and it went on for far too long.", "", " bad" * 600 + " good" * 600]
+    results = classifier(SST2)([(prompt("The acting was"), ending) for ending in endings])
+    texts = [f"The acting was{ending}" for ending in endings[:3]] + [" good" * 510]
+    classes = pipeline("text-classification", SST2, top_k=None, device="cpu")(texts)
+    expected = [entry["score"] for entries in classes for entry in entries if entry["label"] == "POSITIVE"]
+    assert [result["score"] for result in results] == pytest.approx(expected, abs=1e-5)
+    assert [result["truncated"] for result in results] == [0, 0, 0, 1]
+    with pytest.raises(UserError, match="Choose from: NEGATIVE, POSITIVE"):
+        classifier(SST2, "good")
+
+
+@pytest.mark.parametrize("pad", [None, 2])
+def test_a_reward_model_reads_the_conversation_through_its_own_template(zoo, tmp_path, pad):
+    folder = edit_model(zoo / "reward", tmp_path / "model", pad_token_id=pad)
+    chat, model = prompt([{"role": "user", "content": "w10"}]), oracle.load(folder, AutoModelForSequenceClassification)
+    expected = [model(torch.tensor([[1, 3, 4, 10, 2, 3, 5, *ids, 2]])).logits.item() for ids in ([11], [12, 13, 14])]
+    results = classifier(folder)([(chat, "w11"), (chat, "w12 w13 w14")])
+    assert [result["score"] for result in results] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_classifier_never_gets_a_random_head(zoo, tmp_path):
+    with pytest.raises(UserError, match=r"lacks \['score.weight'\]"):
+        classifier(zoo / "llama")
+    with pytest.raises(UserError, match=r"no use for \['score.bias'\]"):
+        classifier(edit_model(zoo / "reward", tmp_path / "model", lambda w: w.update({"score.bias": torch.ones(1)})))

@@ -1,0 +1,143 @@
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megarlhf import UserError, build_actor
+from megarlhf.parallel.world import world
+from megarlhf.rollout.cache import page_bytes
+from megarlhf.rollout.engine import HybridEngine
+from megarlhf.rollout.sampling import Sampling, draw, gumbel, noise_keys
+from megarlhf.rollout.scheduler import Request, Sample, Scheduler, pages_for
+from tests.support import oracle
+from tests.support.models import VOCAB, edit_model
+
+PROMPTS = [group.prompt for group in oracle.GROUPS] + [list(range(8, 24))]  # the last fills a page exactly
+DRAWS = 40_000
+
+
+@pytest.fixture(scope="module")
+def actor(zoo):
+    return build_actor(zoo / "llama")
+
+
+def engine(actor, share=0.1, running=1024, prefill=1000):
+    return HybridEngine(actor, 1, share, running, prefill)
+
+
+def keys(count):
+    return noise_keys(torch.tensor([(1, 1, index // 8, index % 8, 0) for index in range(count)]))
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({}, [0.4, 0.1, 0.3, 0.2]),
+        ({"top_k": 2}, [4 / 7, 0, 3 / 7, 0]),
+        ({"top_k": 999}, [0.4, 0.1, 0.3, 0.2]),
+        ({"top_p": 0.75}, [4 / 9, 0, 3 / 9, 2 / 9]),
+        ({"top_k": 3, "top_p": 0.75}, [4 / 7, 0, 3 / 7, 0]),  # top-p sees what top-k has left, as in Transformers
+        ({"top_p": 0.01}, [1, 0, 0, 0]),
+        ({"temperature": 0.0}, [1, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_restricted_distribution_and_log_probs_the_whole(actor, limits, expected):
+    probs, vocabulary = torch.tensor([0.4, 0.1, 0.3, 0.2]), replace(actor.model.vocabulary, size=4, total=4)
+    tokens, log_probs = draw(probs.log().repeat(DRAWS, 1) + 3, keys(DRAWS), vocabulary, Sampling(1, 1, **limits))
+    shares = (tokens.bincount(minlength=4) / DRAWS).tolist()
+    assert shares == pytest.approx(expected, abs=0.01)
+    assert [share == 0 for share in shares] == [share == 0 for share in expected]
+    torch.testing.assert_close(log_probs, probs.log()[tokens])
+
+
+def test_the_noise_is_gumbel_and_independent_along_both_axes():
+    noise = gumbel(keys(1000), torch.arange(1000)).double()
+    uniform = (-(-noise).exp()).exp()
+    assert (uniform.flatten().sort().values - torch.linspace(0, 1, 10**6)).abs().max() < 0.002
+    assert abs(noise.var() - math.pi**2 / 6) < 0.02
+    for table in (uniform, uniform.T):
+        assert abs(((table[1:] - 0.5) * (table[:-1] - 0.5)).mean() * 12) < 0.005
+
+
+def test_every_counter_changes_the_key():
+    assert len(noise_keys(torch.cartesian_prod(*[torch.arange(6)] * 5)).unique()) == 6**5
+
+
+@pytest.mark.parametrize("name", ["llama", "llama_bias", "qwen2", "qwen3"])
+def test_the_samplers_log_probs_are_those_of_transformers(zoo, name):
+    rollout = engine(build_actor(zoo / name)).generate(PROMPTS, Sampling(3, 20, temperature=0.5, top_k=5))
+    expected, _ = oracle.log_probs_and_entropy(
+        oracle.load(zoo / name), rollout.groups, 0.5, oracle.vocab_of(zoo / name)
+    )
+    torch.testing.assert_close(rollout.log_probs, expected, atol=1e-4, rtol=0)
+    assert max(len(response) for group in rollout.groups for response in group.responses) == 20  # past one page
+
+
+def test_greedy_decoding_takes_the_likeliest_token(actor, zoo):
+    model = oracle.load(zoo / "llama")
+    for prompt, response in oracle.sequences(engine(actor).generate(PROMPTS, Sampling(1, 12, 0.0)).groups):
+        assert oracle.log_softmax(model, prompt, response).argmax(1).tolist() == response
+
+
+def test_a_response_ends_at_any_eos_or_is_cut_as_sampled(actor):
+    rollout = engine(actor).generate(PROMPTS, Sampling(40, 8))
+    responses = [response for _, response in oracle.sequences(rollout.groups)]
+    assert not any({2, 7} & set(response[:-1]) for response in responses)
+    assert {response[-1] for response in responses if len(response) < 8} == {2, 7}
+    assert rollout.truncated == [response[-1] not in (2, 7) for response in responses] and any(rollout.truncated)
+    assert len({response[0] for response in responses[:40]}) > 2  # the top-k of generation_config.json is not used
+
+
+def test_a_spare_embedding_row_is_never_sampled(zoo, tmp_path):
+    def enlarge(weights):  # one of the two has by far the top logit
+        weights["lm_head.weight"][60:62] = torch.tensor([[50.0], [-50.0]])
+
+    actor = build_actor(edit_model(zoo / "llama_bias", tmp_path / "model", enlarge))
+    rollout = engine(actor).generate(PROMPTS, Sampling(8, 8))
+    assert max(max(response) for _, response in oracle.sequences(rollout.groups)) < VOCAB
+    expected, _ = oracle.log_probs_and_entropy(oracle.load(zoo / "llama_bias"), rollout.groups)
+    torch.testing.assert_close(torch.cat(actor.log_probs(rollout.groups)), expected, atol=1e-5, rtol=0)
+
+
+def test_samples_differ_by_number_seed_and_step(actor):
+    variants = [Sampling(8, 6), Sampling(8, 6, seed=1), Sampling(8, 6, step=1)]
+    responses = [r for sampling in variants for r in engine(actor).generate(PROMPTS[:1], sampling).groups[0].responses]
+    assert len(set(map(tuple, responses))) > 20
+
+
+def test_a_small_cache_changes_nothing_and_each_prompt_is_prefilled_once(actor):
+    sampling, small = Sampling(5, 20), engine(actor, 7.5 * page_bytes(actor.model) / world().free_memory(), prefill=8)
+    fed = []
+    small.resharder.model.register_forward_pre_hook(lambda module, inputs: fed.append(len(inputs[0])))
+    rollout = small.generate(PROMPTS, sampling)
+    assert rollout.groups == engine(actor).generate(PROMPTS, sampling).groups
+    assert sum(fed) == sum(map(len, PROMPTS)) + len(rollout.log_probs) - 20
+    assert len(fed) > len(rollout.log_probs) / 4  # it had room for three samples at a time, at most
+
+
+def test_a_cache_too_small_for_one_response_names_the_setting(actor):
+    with pytest.raises(UserError, match=r"rollout\.gpu_memory_utilization"):
+        engine(actor, share=1e-12).generate(PROMPTS, Sampling(1, 4))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_scheduler_never_gives_out_a_page_twice_and_refills_the_batch(seed):
+    draw = random.Random(seed)
+    requests = [Request(index, [0] * draw.randint(1, 60), 3) for index in range(12)]
+    samples, pages = [Sample(request, number) for request in requests for number in range(3)], draw.randint(7, 40)
+    scheduler, prefilled, joined = Scheduler(samples, pages, 40, draw.randint(2, 9), 50), [], False
+    for _ in range(2000):
+        busy = bool(scheduler.running)
+        prompts, started = scheduler.admit()
+        prefilled, joined = prefilled + prompts, joined or (busy and bool(started))
+        owners = {}
+        for sample in scheduler.running:
+            assert len(sample.table) == pages_for(len(sample.request.prompt)) + 3
+            for at, page in enumerate(sample.table):
+                owner = sample.request if at < len(sample.request.pages) else sample
+                assert 0 <= page < pages and owners.setdefault(page, owner) is owner
+        scheduler.finish([sample for sample in scheduler.running if draw.random() < 0.3])
+    assert prefilled == requests and not scheduler.waiting and not scheduler.running
+    assert joined or pages < 10
