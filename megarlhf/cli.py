@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from typing import NoReturn
 
 from megarlhf.config.reference import describe_settings
 from megarlhf.errors import SharedError, UserError
@@ -22,18 +22,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     train.add_argument("overrides", nargs="*", metavar="key=value", help="+experiment=NAME, and the settings below")
     train.add_argument("--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
     arguments, later = parser.parse_known_args(argv)  # overrides may stand on both sides of a flag
-    rank = int(os.environ.get("RANK", 0))
-    _set_up_output(rank)
+    _set_up_output(int(os.environ.get("RANK", 0)))
     try:
         _train(arguments.overrides + later, arguments.config_dir)
     except UserError as error:
-        shared = isinstance(error, SharedError)
-        if rank == 0 or not shared:
-            print(f"megarlhf: error: {error}", file=sys.stderr, flush=True)
-        if shared:
-            _leave_together()
-        # torchrun writes a report on every rank that fails. One a node is enough to fail the job.
-        sys.exit(0 if shared and int(os.environ.get("LOCAL_RANK", 0)) else 2)
+        _fail(error)
 
 
 def _train(overrides: list[str], config_dir: str | None) -> None:
@@ -47,12 +40,18 @@ def _train(overrides: list[str], config_dir: str | None) -> None:
     train(config)
 
 
-def _leave_together() -> None:
-    """torchrun ends all ranks when one fails, so none may exit before rank 0 has said why."""
+def _fail(error: UserError) -> NoReturn:
+    """Say why, once. torchrun adds a report on every rank that fails, and one a node is enough to fail the job."""
+    import torch.distributed as dist
+
     from megarlhf.parallel.world import world
 
-    with suppress(SharedError):  # the job could not form
-        world().gather(None)
+    shared, first_on_node = isinstance(error, SharedError), not int(os.environ.get("LOCAL_RANK", 0))
+    if not shared or (dist.get_rank() == 0 if dist.is_initialized() else first_on_node):
+        print(f"megarlhf: error: {error}", file=sys.stderr, flush=True)
+    if shared and dist.is_initialized():
+        world().gather(None)  # torchrun ends all ranks when one fails, so none may exit before the message is out
+    sys.exit(2 if first_on_node or not shared else 0)
 
 
 def _set_up_output(rank: int) -> None:

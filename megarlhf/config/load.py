@@ -11,7 +11,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -83,13 +83,13 @@ def _split(overrides: Sequence[str], folders: list[Path]) -> tuple[list[str], di
             names = sorted({file.stem for folder in folders for file in folder.glob("experiment/*.yaml")})
             if value not in names:
                 raise UserError(f"There is no experiment {value!r}. Choose from: {', '.join(names)}.")
-            recipe = [f"+experiment={value}"]
+            recipe = [f"+experiment@_global_={value}"]  # whether or not the file says so itself
             continue
         if not any(_within(known, key) for known in _DEFAULTS):
             raise UserError(_unknown(key))
         try:
             OverridesParser.create().parse_override(f"{key}={value}")
-        except OverrideParseException:  # a path with `~`, `=` or an accent in it needs quotes in Hydra's grammar
+        except HydraException:  # a path with `~`, `=` or an accent in it needs quotes in Hydra's grammar
             items = value[1:-1].split(",") if value.startswith("[") and value.endswith("]") else None
             value = f"[{','.join(_quoted(item.strip()) for item in items)}]" if items else _quoted(value)
         typed[key] = f"{key}={value}"

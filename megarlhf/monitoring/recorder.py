@@ -23,16 +23,21 @@ log = logging.getLogger(__name__)
 _ON_THE_BAR = {"critic/score/mean": "reward", "actor/ref_kl": "kl"}
 
 
-def claim_folder(given: str | None) -> Path:
-    """Make the run's folder, or a new one if none is given. An earlier run's results are never written over."""
+def refuse_used_folder(given: str | None) -> None:
+    """An earlier run's results are never written over."""
+    if given:
+        folder = Path(given).expanduser()
+        if (folder / "model").exists() or any(file.stat().st_size for file in folder.glob("metrics.jsonl")):
+            raise UserError(f"trainer.output_dir={given} already holds a run. Name another folder, or remove that one.")
+
+
+def make_folder(given: str | None) -> Path:
+    """The run's folder: the one given, or a new one."""
     name = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
     folder = Path(given or name).expanduser().resolve()
-    metrics = folder / "metrics.jsonl"
-    if (metrics.is_file() and metrics.stat().st_size) or (folder / "model").exists():
-        raise UserError(f"trainer.output_dir={given} already holds a run. Name another folder, or remove that one.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        metrics.touch()
+        (folder / "metrics.jsonl").touch()
     except OSError as error:
         raise UserError(f"{folder} cannot be written ({error.strerror}). Set trainer.output_dir to another.") from None
     return folder

@@ -98,7 +98,7 @@ def world() -> World:
 
 
 def reuse_freed_memory() -> None:
-    """On CPU, make malloc keep large blocks. By default it unmaps each, and the next tensor faults its pages in anew."""
+    """On CPU, make malloc keep large blocks. Else it unmaps each, and the next tensor faults its pages in anew."""
     if world().device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(mmap_max, 0)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from megarlhf.config.schema import Config
-from megarlhf.monitoring.recorder import Recorder, claim_folder
+from megarlhf.monitoring.recorder import Recorder, make_folder
 from megarlhf.parallel.world import reuse_freed_memory, world
 from megarlhf.trainers.ppo import PPO
 from megarlhf.trainers.setup import read_inputs
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def train(config: Config) -> Path:
     """Returns the output folder."""
     inputs = world().together(lambda: read_inputs(config))
-    folder = world().once(lambda: claim_folder(config.trainer.output_dir))
+    folder = world().once(lambda: make_folder(config.trainer.output_dir))
     config.trainer.output_dir = str(folder)
     steps, every = inputs.batches.steps, config.trainer.test_freq
     log.info(

@@ -10,6 +10,7 @@ from megarlhf.data.prompts import Prompt, load_prompts
 from megarlhf.engine.role import Role
 from megarlhf.errors import UserError
 from megarlhf.models.pretrained import Pretrained
+from megarlhf.monitoring.recorder import refuse_used_folder
 from megarlhf.parallel.layout import Layout, divisors
 from megarlhf.parallel.world import world
 from megarlhf.rewards.classifier import ClassifierScorer
@@ -31,7 +32,8 @@ class Inputs:
 
 
 def read_inputs(config: Config) -> Inputs:
-    """The cheap checks come first, and the download of weights last."""
+    """The cheap checks come first, then the download of weights, and last the loading of a reward model."""
+    refuse_used_folder(config.trainer.output_dir)
     models = _open_models(config)
     policy = models["actor"]
     train = load_prompts(config.data, "train_files", policy.tokenizer, policy.vocab_size)
@@ -46,14 +48,11 @@ def read_inputs(config: Config) -> Inputs:
     if config.trainer.critic_warmup >= batches.steps:
         log.warning("trainer.critic_warmup covers all %d steps, so the actor will not learn.", batches.steps)
 
-    scorer: Scorer
-    if config.reward.model.path:
-        scorer = ClassifierScorer(config.reward.model, world().dtype(config.model.dtype))
-    else:
-        scorer = FunctionScorer(config.reward.function, train + val)
+    function = None if config.reward.model.path else FunctionScorer(config.reward.function, train + val)
     policy.weight_map("policy")
     if "critic" in models:
         models["critic"].weight_map("value")
+    scorer = function or ClassifierScorer(config.reward.model, world().dtype(config.model.dtype))
     return Inputs(models, train, val, batches, scorer)
 
 
