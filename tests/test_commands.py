@@ -75,3 +75,10 @@ def test_help_lists_the_settings():
         [sys.executable, "-m", "megarlhf", "train", "--help"], capture_output=True, text=True, cwd=ROOT
     )
     assert output.returncode == 0 and "algorithm.kl_ctrl.target_kl=0.1" in output.stdout
+
+
+def test_a_reward_function_that_raises_on_one_rank_ends_the_job_with_its_traceback(tmp_path):
+    (tmp_path / "judge.py").write_text("import os\ndef score(**given):\n    return 1 / (1 - int(os.environ['RANK']))\n")
+    command = ROOT / "launch/train.py", "+experiment=tiny", "reward.function=judge.py:score"
+    status, output = torchrun(2, *command, cwd=tmp_path, timeout=200)
+    assert status != 0 and "ZeroDivisionError" in output and "test.jsonl, row 2" in output, output

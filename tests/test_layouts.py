@@ -140,6 +140,7 @@ def test_import_then_export_is_bit_equal(name, result, zoo, out):
     _, model, _, size = EXPORT[name]
     folder = out / f"export-{name}"
     torch.testing.assert_close(oracle.stored_tensors(folder), oracle.stored_tensors(zoo / model), atol=0, rtol=0)
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     files = {file.name for file in folder.glob("*.safetensors")}
     if size < 2**30:
         assert len(files) > 2

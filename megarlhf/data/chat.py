@@ -27,16 +27,11 @@ def encode_chat(tokenizer: Any, messages: Messages, *, open_turn: bool) -> list[
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def chat_markers(tokenizer: Any) -> set[str]:
-    """The added tokens that the template writes around a turn."""
-    rendered = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "a"}], tokenize=False, add_generation_prompt=True
-    )
-    return {
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        if token.special and token.content in rendered
-    }
+def chat_markers(tokenizer: Any, example: Messages) -> set[str]:
+    """The special tokens that the template writes around the turns of a conversation."""
+    written = set(encode_chat(tokenizer, [{**message, "content": "a"} for message in example], open_turn=True))
+    added = tokenizer.added_tokens_decoder.items()
+    return {token.content for index, token in added if token.special and index in written}
 
 
 @cache

@@ -45,7 +45,8 @@ def load_prompts(config: DataConfig, split: str, tokenizer: Any, vocab_size: int
         except UserError as error:
             raise UserError(f"{row.origin}: {error}") from None
 
-    markers = chat_markers(tokenizer) if config.apply_chat_template else set()
+    first = prompts[0].content
+    markers = set() if isinstance(first, str) else chat_markers(tokenizer, first)
     if marked := [prompt for prompt in prompts if any(marker in prompt.text for marker in markers)]:
         log.warning(
             "%s: the prompt already holds chat markers, and the template adds its own (%d such rows in %s). "

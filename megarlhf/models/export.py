@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from megarlhf.errors import UserError
@@ -53,6 +54,8 @@ def export(model: Transformer, folder: Path, file_bytes: int = FILE_BYTES) -> No
             _dump(staging / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes})
         if lost := [name for name in files if not (staging / name).exists()]:
             raise UserError(f"Rank 0 cannot see {staging / lost[0]}. Export to a folder that all nodes share.")
+        for name in files:  # safetensors leaves its files readable by their owner alone
+            shutil.copymode(staging / "config.json", staging / name)
         for old in [folder / SINGLE_FILE, folder / INDEX, *folder.glob("model-*-of-*.safetensors")]:
             old.unlink(missing_ok=True)
         for new in list(staging.iterdir()):
@@ -67,7 +70,7 @@ def _write(folder: Path, work: Callable[[], None] | None) -> None:
         try:
             if work:
                 work()
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise UserError(f"The model cannot be written to {folder}: {error}.") from None
 
     world().together(attempt)

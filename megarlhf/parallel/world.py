@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -106,5 +107,6 @@ def reuse_freed_memory() -> None:
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """Not after an uncaught error: NCCL would wait for the other ranks, and torchrun would not see this one fail."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

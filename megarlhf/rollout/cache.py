@@ -6,12 +6,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megarlhf.models.attention import Attend, Segment
 from megarlhf.models.transformer import Transformer
 from megarlhf.models.weight_map import share
 from megarlhf.parallel.world import world
 from megarlhf.rollout.scheduler import PAGE, Request, Sample
+
+# All but cuDNN's, which builds a plan for each new shape; in decoding, the shape changes at nearly every token.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _shape(model: Transformer, pages: int) -> tuple[int, ...]:
@@ -61,7 +65,8 @@ class PagedCache:
             return F.scaled_dot_product_attention(grouped, keys, values, mask).transpose(0, 1).flatten(1, 2)
 
         written = table[np.arange(len(samples)), cursor // PAGE] * PAGE + cursor % PAGE
-        return self._model(self._put(tokens), self._put(prompt + fed), self._writing(written, attend))
+        with sdpa_kernel(_KERNELS):
+            return self._model(self._put(tokens), self._put(prompt + fed), self._writing(written, attend))
 
     def _writing(self, slots: np.ndarray, attend: Attend) -> Attend:
         """`attend`, after the new keys and values have gone into these slots."""

@@ -12,10 +12,8 @@ from megarlhf.algorithms.kl import KLController, estimate_kl
 from megarlhf.algorithms.schedule import learning_rate
 from megarlhf.config.schema import Config, TrainedConfig
 from megarlhf.data.order import mini_batches
-from megarlhf.data.prompts import Prompt
 from megarlhf.engine.builders import Actor, Critic
 from megarlhf.engine.role import Head, Loss, Role
-from megarlhf.monitoring.recorder import Recorder
 from megarlhf.monitoring.speed import forward_flops, peak_flops, timed
 from megarlhf.parallel.world import world
 from megarlhf.rewards.scoring import Scored, score_responses
@@ -23,6 +21,7 @@ from megarlhf.rollout.engine import HybridEngine, Rollout
 from megarlhf.rollout.sampling import Sampling
 from megarlhf.trainers.objectives import Experience, actor_loss, critic_loss
 from megarlhf.trainers.setup import Inputs, build_role
+from megarlhf.trainers.summaries import describe_rollout, response_records
 
 Metrics = dict[str, float]
 
@@ -45,7 +44,8 @@ class PPO:
         )
         self.kl_control = KLController(config.algorithm.kl_ctrl)
 
-    def step(self, step: int, recorder: Recorder) -> Metrics:
+    def step(self, step: int) -> tuple[Metrics, Iterator[dict[str, Any]]]:
+        """Returns the step's metrics, and a record of each response."""
         metrics: Metrics = {}
         prompts = [self.inputs.train[row] for row in self.inputs.batches.rows(step)]
         with timed(metrics, "step"):
@@ -62,9 +62,8 @@ class PPO:
             if step > self.config.trainer.critic_warmup:
                 with timed(metrics, "update_actor"):
                     metrics |= self._update_actor(batch, step)
-        if self.config.trainer.save_rollouts:
-            recorder.record_rollouts(step, self._lines(prompts, rollout, scored))
-        return metrics | _describe(rollout, scored) | self._speed(rollout, metrics)
+        metrics |= describe_rollout(rollout, scored) | self._speed(rollout, metrics)
+        return metrics, response_records(prompts, rollout, scored)
 
     def validate(self) -> Metrics:
         """Every validation draws the same noise, so that scores differ by the model alone."""
@@ -79,22 +78,19 @@ class PPO:
 
     def _evaluate(self, rollout: Rollout, metrics: Metrics) -> Experience:
         """What the actor, the reference and the critic make of each token, before any update."""
-        batch, temperature = Experience(rollout.groups), self.sampling.temperature
+        batch = Experience(rollout.groups)
+
+        def log_probs(role: Actor) -> torch.Tensor:
+            return role.forward(batch.groups, role.head(self.sampling.temperature)).double()
+
         with timed(metrics, "old_log_prob"):
-            old = batch.columns["old_log_probs"] = self.actor.forward(
-                batch.groups, self.actor.head(temperature)
-            ).double()
+            old = batch.columns["old_log_probs"] = log_probs(self.actor)
         gap = (old.exp() - rollout.log_probs.exp()).abs()
         metrics["training/rollout_probs_diff_mean"] = float(gap.mean())
         metrics["training/rollout_probs_diff_max"] = float(gap.max())
         if self.reference:
             with timed(metrics, "ref"):  # until its first update the actor is the reference, and KL is exactly 0
-                ref = (
-                    self.reference.forward(batch.groups, self.reference.head(temperature))
-                    if self.actor.updates
-                    else old
-                )
-            batch.columns["ref_log_probs"] = ref.double()
+                ref = batch.columns["ref_log_probs"] = log_probs(self.reference) if self.actor.updates else old
             metrics["actor/ref_kl"] = float((old - ref).mean())
         if self.critic:
             with timed(metrics, "values"):
@@ -154,20 +150,6 @@ class PPO:
             results = [role.update(mini.groups, head, loss(mini), lr) for mini in map(batch.select, order)]
         return {f"{name}/{tag}": fmean(result[tag] for result in results) for tag in results[0]} | {f"{name}/lr": lr}
 
-    def _lines(self, prompts: list[Prompt], rollout: Rollout, scored: Scored) -> Iterator[dict[str, Any]]:
-        results = zip(scored.texts, scored.scores.tolist(), rollout.truncated, strict=True)
-        for number, (prompt, group) in enumerate(zip(prompts, rollout.groups, strict=True)):
-            for ids, (text, score, truncated) in zip(group.responses, results, strict=False):
-                tokens = {"prompt_ids": prompt.ids, "response_ids": ids}
-                yield {
-                    "group": number,
-                    "prompt": prompt.text,
-                    "response": text,
-                    **tokens,
-                    "score": score,
-                    "truncated": truncated,
-                }
-
     def _speed(self, rollout: Rollout, metrics: Metrics) -> Metrics:
         seconds, ranks, model = metrics["timing_s/step"], world().size, self.actor.model
         tokens = sum(len(group.prompt) + len(response) for group in rollout.groups for response in group.responses)
@@ -180,17 +162,3 @@ class PPO:
             flops = 3 * self.config.actor.ppo_epochs * forward_flops(model.weight_map, rollout.groups)
             speed["perf/mfu/actor"] = flops / (metrics["timing_s/update_actor"] * ranks * peak_flops(model.dtype))
         return speed
-
-
-def _describe(rollout: Rollout, scored: Scored) -> Metrics:
-    return {
-        "critic/score/mean": float(scored.scores.mean()),
-        "critic/score/min": float(scored.scores.min()),
-        "critic/score/max": float(scored.scores.max()),
-        **{f"reward/{name}": value for name, value in scored.extras.items()},
-        "prompt_length/mean": fmean(len(group.prompt) for group in rollout.groups),
-        "response_length/mean": len(rollout.log_probs) / len(scored.scores),
-        "response_length/clip_ratio": fmean(rollout.truncated),
-        "reshard/bytes": rollout.reshard_bytes,
-        "reshard/full_gather_bytes": rollout.full_gather_bytes,
-    }

@@ -28,7 +28,9 @@ def train(config: Config) -> Path:
         if inputs.val and config.trainer.val_before_train:
             recorder.record(0, task.validate())
         for step in range(1, steps + 1):
-            metrics = task.step(step, recorder)
+            metrics, responses = task.step(step)
+            if config.trainer.save_rollouts:
+                recorder.record_rollouts(step, responses)
             if inputs.val and (step == steps or (every > 0 and step % every == 0)):
                 metrics |= task.validate()
             recorder.record(step, metrics)
