@@ -1,0 +1,43 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+LATEST_PYTHON ?= python3.12
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup demo test test-gpu test-latest lint benchmark
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml setup.py
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]' $(EXTRA_PACKAGES)
+	touch $@
+
+# Two ranks, unless there is exactly one GPU: ranks cannot share one. Settings go in ARGS='trainer.seed=2'.
+demo: setup
+	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 \
+		--nproc_per_node=$$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)') \
+		launch/train.py +experiment=demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: setup
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch finds no GPU")'
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-latest:
+	$(MAKE) test PYTHON=$(LATEST_PYTHON) VENV=.venv-latest EXTRA_PACKAGES="'megatron-core>=0.19,<0.20'"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: setup
+	$(BIN)/pip install --quiet --editable '.[benchmarks]'
+	$(BIN)/python benchmarks/ppo_step.py $(ARGS)
