@@ -68,6 +68,11 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 _TORCH_ON_CPU = _StandIn(
     torch,
-    cuda=_StandIn(torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda *args: None),
+    cuda=_StandIn(
+        torch.cuda,
+        current_device=lambda: torch.device("cpu"),
+        current_stream=lambda: None,
+        synchronize=lambda *args: None,
+    ),
     **{name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")},
 )
