@@ -11,7 +11,7 @@ data:
   max_prompt_length: 32
   max_response_length: 12
 actor:
-  optim: {lr: 2e-5}
+  optim: {lr: 5.5e-5, lr_decay_style: linear, betas: [0.8, 0.999]}
 critic:
   optim: {lr: 5e-5}
 rollout:
@@ -22,6 +22,6 @@ reward:
     path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 algorithm:
-  kl_ctrl: {kl_coef: 0.1, target_kl: 0.1, horizon: 32}
+  kl_ctrl: {kl_coef: 0.2, target_kl: 0.1, horizon: 48}
 trainer:
-  total_steps: 30
+  total_steps: 20
