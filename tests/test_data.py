@@ -37,6 +37,10 @@ def test_verl_rows_and_plain_rows(prompts_of):
     assert prompts[0].data_source == "mine"
 
 
+def test_a_role_may_be_capitalised(prompts_of):
+    assert prompts_of({"prompt": [USER | {"role": "User "}]})[0].ids == IDS
+
+
 def test_gsm8k_rows_ask_for_the_format_that_is_scored(prompts_of):
     (prompt,) = prompts_of({"question": "w10?", "answer": "Some steps.\n#### 1,018"})
     assert (prompt.ground_truth, prompt.data_source) == ("1,018", "openai/gsm8k")
@@ -85,6 +89,7 @@ def test_overlong_prompts_are_dropped_and_counted_or_refused(prompts_of, caplog)
         ({"prompt": True}, "column 'prompt' must be text"),
         ({"prompt": [{"from": "human", "value": "w10"}]}, "column 'prompt' must be text, or a list of messages"),
         ({"prompt": [USER, {"role": "assistant", "content": "w9"}]}, "column 'prompt' ends with the assistant's turn"),
+        ({"prompt": [USER | {"role": "human"}]}, "column 'prompt' has the role 'human'. Choose from: system"),
         ({"prompt": "cut \ud83d"}, "column 'prompt' holds half of a surrogate pair"),
         ({"prompt": "w10", "reward_model": "18"}, "column 'reward_model' must be an object"),
         (["w10"], "not a JSON object"),

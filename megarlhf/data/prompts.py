@@ -11,6 +11,7 @@ from megarlhf.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 GSM8K = "openai/gsm8k"
 GSM8K_INSTRUCTION = 'Work it out step by step, then give the final answer on a last line as "#### <number>".'
 
@@ -108,11 +109,11 @@ def _check_content(content: Any, column: str) -> str | Messages:
         texts = [content]
     elif isinstance(content, list) and all(_is_message(message) for message in content):
         texts = [message["content"] for message in content]
+        content = [_tidy(message, column) for message in content]
         if content and content[-1]["role"] == "assistant":
             raise UserError(
                 f"column {column!r} ends with the assistant's turn, which the model is to write. Remove it."
             )
-        content = [{key: value for key, value in message.items() if value is not None} for message in content]
     else:
         raise UserError(
             f"column {column!r} must be text, or a list of messages with text for 'role' and 'content', "
@@ -127,6 +128,13 @@ def _check_content(content: Any, column: str) -> str | Messages:
             f"column {column!r} holds half of a surrogate pair, as when an emoji is cut. Remove it."
         ) from None
     return content
+
+
+def _tidy(message: dict[str, Any], column: str) -> dict[str, Any]:
+    role = message["role"].strip().lower()
+    if role not in _ROLES:  # many templates would leave the message out without a word
+        raise UserError(f"column {column!r} has the role {message['role']!r}. Choose from: {', '.join(_ROLES)}.")
+    return {key: value for key, value in message.items() if value is not None} | {"role": role}
 
 
 def _is_message(message: Any) -> bool:
