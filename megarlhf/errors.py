@@ -1,5 +1,8 @@
 """The error that a user can mend without reading our code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(ValueError):
     """Bad input. The message names the key, file or row, and the way out."""
@@ -7,6 +10,15 @@ class UserError(ValueError):
 
 class SharedError(UserError):
     """A `UserError` that every rank raises at the same point, so that one of them can report it."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put the key, file or row that is being read in front of any `UserError` raised inside."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{subject}: {error}") from None
 
 
 def first_line(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from megarlhf.config.schema import DataConfig
 from megarlhf.data.chat import Messages, chat_markers, encode_chat, encode_text
 from megarlhf.data.files import Row, read_rows
-from megarlhf.errors import UserError
+from megarlhf.errors import UserError, about
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,8 @@ def load_prompts(config: DataConfig, split: str, tokenizer: Any, vocab_size: int
         raise UserError("The model's tokenizer has no chat template. Set data.apply_chat_template=false.")
     prompts = []
     for row in rows:
-        try:
+        with about(row.origin):
             prompts.append(_parse(row, config, tokenizer, vocab_size))
-        except UserError as error:
-            raise UserError(f"{row.origin}: {error}") from None
 
     first = prompts[0].content
     markers = set() if isinstance(first, str) else chat_markers(tokenizer, first)

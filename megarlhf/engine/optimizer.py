@@ -22,7 +22,7 @@ class Optimizer:
 
     def __init__(self, model: Transformer, config: OptimConfig, grad_clip: float, offload: bool) -> None:
         prepare_megatron()
-        self._model, self._config, self._grad_clip = model, config, grad_clip
+        self._model, self._grad_clip = model, grad_clip
         groups = model.mesh.groups
         buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.wrapped = DistributedDataParallel(model.config, buffers, model, pg_collection=groups)

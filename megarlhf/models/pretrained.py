@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
 
-from megarlhf.errors import UserError, first_line
+from megarlhf.errors import UserError, about, first_line
 from megarlhf.models.families import FAMILIES
 from megarlhf.models.hub import TOKENIZER_FILES, find_folder, load_tokenizer, read_json
 from megarlhf.models.rotary import ROPE_TYPES
@@ -37,8 +37,7 @@ class Pretrained:
     def __init__(self, path: str | Path, label: str = "", seed: int | None = None) -> None:
         self.name, self._seed = str(path), seed
         self._label = f"{label}={path}" if label else str(path)
-        self._headers: dict[str, Header] | None = None
-        with self._named():
+        with about(self._label):
             self.folder = find_folder(self.name, ["config.json", "generation_config.json", *TOKENIZER_FILES])
             self.raw_config = read_json(self.folder / "config.json")
             self._read_config()
@@ -47,13 +46,6 @@ class Pretrained:
         # Embeddings often have spare rows. No token stands for them, so no distribution includes them.
         rows = self.architecture.embedding_rows
         self.vocab_size = rows if self.tokenizer is None else min(rows, max(self.tokenizer.get_vocab().values()) + 1)
-
-    @contextmanager
-    def _named(self) -> Iterator[None]:
-        try:
-            yield
-        except UserError as error:
-            raise UserError(f"{self._label}: {error}") from None
 
     def _read_config(self) -> None:
         family = self.raw_config.get("model_type")
@@ -78,12 +70,10 @@ class Pretrained:
             token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])
         )
 
-    @property
+    @cached_property
     def headers(self) -> dict[str, Header]:
         """What the weight files hold. The first use downloads them, if they are on the hub."""
-        if self._headers is None:
-            self._headers = {} if self._seed is not None else dict(self._read_headers())
-        return self._headers
+        return {} if self._seed is not None else dict(self._read_headers())
 
     def _read_headers(self) -> Iterator[tuple[str, Header]]:
         folder = find_folder(self.name, ["model*.safetensors", INDEX])
@@ -107,7 +97,7 @@ class Pretrained:
 
     def weight_map(self, purpose: Purpose) -> WeightMap:
         """The map for a role, once the checkpoint is known to hold all that it needs and nothing unexplained."""
-        with self._named():
+        with about(self._label):
             found = [name for name in _SCALAR_HEADS if f"{name}.weight" in self.headers]
             head = ScalarHead(found[0], f"{found[0]}.bias" in self.headers) if found else ScalarHead()
             weights = WeightMap(self.architecture, None if purpose == "policy" else head)

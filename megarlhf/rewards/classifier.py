@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from megarlhf.config.schema import RewardModelConfig
 from megarlhf.data.chat import encode_chat
 from megarlhf.data.prompts import Prompt
-from megarlhf.errors import UserError, first_line
+from megarlhf.errors import UserError, about, first_line
 from megarlhf.models.hub import TOKENIZER_FILES, find_folder, load_tokenizer, read_json
 from megarlhf.parallel.world import world
 
@@ -18,10 +18,8 @@ _BATCH_TOKENS = 8192
 
 class ClassifierScorer:
     def __init__(self, config: RewardModelConfig, dtype: torch.dtype) -> None:
-        try:
+        with about(f"reward.model.path={config.path}"):
             self._load(str(config.path), config.label, dtype)
-        except UserError as error:
-            raise UserError(f"reward.model.path={config.path}: {error}") from None
         self._home = torch.device("cpu") if config.offload else world().device
         self._model.to(self._home)
 

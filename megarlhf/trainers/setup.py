@@ -2,12 +2,11 @@
 
 import logging
 from dataclasses import dataclass
-from typing import TypeVar
 
 from megarlhf.config.schema import Config, RoleConfig, TrainedConfig
 from megarlhf.data.order import Batches
 from megarlhf.data.prompts import Prompt, load_prompts
-from megarlhf.engine.role import Role
+from megarlhf.engine.builders import AnyRole
 from megarlhf.errors import UserError
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.monitoring.recorder import refuse_used_folder
@@ -18,8 +17,6 @@ from megarlhf.rewards.function import FunctionScorer
 from megarlhf.rewards.scoring import Scorer
 
 log = logging.getLogger(__name__)
-
-AnyRole = TypeVar("AnyRole", bound=Role)
 
 
 @dataclass(frozen=True)
