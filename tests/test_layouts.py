@@ -9,9 +9,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from megarlhf import Group, Layout
 from megarlhf.rollout.sampling import Sampling
 from tests.support import cases, checks, oracle
-from tests.support.launch import on_ranks
+from tests.support.launch import on_demand
 from tests.support.models import SMOLLM
 
+FSDP = "fsdp2"
+MIXTURES = ("qwen3_moe", "deepseek", "moe_reward")
 # ranks, model, layout, groups, and the arguments of `cases.learn` from `steps` on
 LEARN = {
     **{f"{model}-alone": (1, model, Layout(), 3) for model in ("llama", "llama_bias", "qwen2", "qwen3", "reward")},
@@ -28,6 +30,26 @@ LEARN = {
     "14-heads-tp4-pp2": (8, "qwen2", Layout(4, 2), 3),
     "tp2-pp2-dp2-recompute": (8, "qwen3", Layout(2, 2), 3, 3, 40, torch.float32, True),
     "empty-replicas-tp2-pp2-dp2": (8, "reward", Layout(2, 2), 1, 3, 999),
+    **{f"{model}-alone": (1, model, Layout(), 3) for model in MIXTURES},
+    **{f"{model}-ep2": (2, model, Layout(ep=2), 3) for model in MIXTURES},
+    **{f"{model}-tp2": (2, model, Layout(2), 3) for model in MIXTURES},
+    **{f"{model}-tp2-ep2": (4, model, Layout(2, ep=2), 3) for model in MIXTURES},  # of 6 experts, one rank gets none
+    "a-stage-without-experts-pp2-ep2": (4, "deepseek", Layout(1, 2, ep=2), 3),
+    "one-row-on-ep2": (2, "deepseek", Layout(ep=2), 1, 3, 999),
+    "ep2-dp2-recompute-offload": (4, "qwen3_moe", Layout(ep=2), 3, 3, 40, torch.float32, True, True),
+    **{f"{model}-cp2": (2, model, Layout(cp=2), 3, 3, 20) for model in ("llama", "reward")},
+    "one-kv-head-tp2-cp2": (4, "qwen2", Layout(2, cp=2), 3, 3, 20),
+    "split-groups-cp4-recompute": (4, "qwen3", Layout(cp=4), 3, 3, 999, torch.float32, True),
+    "cp2-ep2": (2, "deepseek", Layout(cp=2, ep=2), 3),
+    "tied-5-layers-interleaved": (2, "llama", Layout(1, 2, vpp=2), 3),
+    "pp3-interleaved": (3, "qwen3", Layout(1, 3, vpp=2), 3),
+    "pp2-dp2-three-runs": (4, "qwen3", Layout(1, 2, vpp=3), 3),
+    "tp2-pp2-cp2-ep2-interleaved": (8, "qwen3_moe", Layout(2, 2, cp=2, ep=2, vpp=2), 3, 3, 20),
+    **{f"{model}-fsdp": (2, model, Layout(strategy=FSDP), 3) for model in ("llama", "reward")},
+    "fsdp-dp3-recompute-offload": (3, "llama_bias", Layout(strategy=FSDP), 3, 3, 40, torch.float32, True, True),
+    "fsdp-tp2": (4, "qwen3", Layout(2, strategy=FSDP), 3),
+    "fsdp-tp2-no-sp": (4, "qwen3", Layout(2, sequence_parallel=False, strategy=FSDP), 3),
+    "fsdp-cp2-ep2": (4, "deepseek", Layout(cp=2, ep=2, strategy=FSDP), 3),
 }
 EXPORT = {  # ranks, model, layout, bytes a file
     "alone": (1, "llama_bias", Layout(), 2**30),
@@ -36,8 +58,12 @@ EXPORT = {  # ranks, model, layout, bytes a file
     "dp3": (3, "qwen3", Layout(), 20_000),
     "tp4-pp2": (8, "qwen2", Layout(4, 2), 9_000),
     "tp2-pp2-dp2-reward": (8, "reward", Layout(2, 2), 30_000),
+    "experts-alone": (1, "deepseek", Layout(), 2**30),
+    "experts-tp2-ep2": (4, "qwen3_moe", Layout(2, ep=2), 9_000),
+    "experts-pp2-ep2-interleaved": (4, "deepseek", Layout(1, 2, ep=2, vpp=2), 9_000),
+    "experts-reward-fsdp": (4, "moe_reward", Layout(ep=2, strategy=FSDP), 9_000),
 }
-RESHARD = {  # ranks, model, training layout, generation TP
+RESHARD = {  # ranks, model, training layout, generation TP and EP
     "same": (2, "llama", Layout(2), 2),
     "tp2-to-1": (2, "llama", Layout(2), 1),
     "dp2-to-tp2": (2, "qwen2", Layout(), 2),
@@ -45,13 +71,22 @@ RESHARD = {  # ranks, model, training layout, generation TP
     "tp2-pp2-to-2": (8, "llama", Layout(2, 2), 2),
     "tp2-pp2-to-8": (8, "llama_bias", Layout(2, 2), 8),
     "tp4-pp2-to-2": (8, "qwen2", Layout(4, 2), 2),
+    "same-experts": (4, "deepseek", Layout(2, ep=2), 2, 2),
+    "pp2-ep2-to-tp2-ep2": (4, "deepseek", Layout(1, 2, ep=2), 2, 2),
+    "interleaved-cp2-to-2": (4, "llama", Layout(1, 2, cp=2, vpp=2), 2),
+    "fsdp-to-tp2": (4, "llama_bias", Layout(strategy=FSDP), 2),
+    "fsdp-tp2-ep2-to-ep2": (8, "qwen3_moe", Layout(2, ep=2, strategy=FSDP), 1, 2),
 }
 BUCKET = 16_000
-GENERATE = {  # ranks, model, training layout, generation TP
+GENERATE = {  # ranks, model, training layout, generation TP and EP
     "dp2": (2, "llama", Layout(), 1),
     "tp2": (2, "llama", Layout(2), 2),
     "pp3-to-tp3": (3, "llama", Layout(1, 3), 3),
     "tp2-pp2-to-tp8": (8, "llama", Layout(2, 2), 8),  # the last rank's rows of the head are all padding
+    "experts-tp2": (2, "qwen3_moe", Layout(ep=2), 2),
+    "latents-ep2": (2, "deepseek", Layout(ep=2), 1, 2),
+    "latents-tp2-ep2": (4, "deepseek", Layout(1, 2, ep=2), 2, 2),
+    "idle-replicas-ep8": (8, "deepseek", Layout(2, 2), 1, 8),
 }
 PROMPTS = [group.prompt for group in oracle.GROUPS]
 SAMPLINGS = [Sampling(8, 4), Sampling(2, 5, 0.0), Sampling(3, 4, 0.8, top_k=11, top_p=0.6, seed=3)]
@@ -88,7 +123,8 @@ RECIPES = {  # in the order in which they are run; the last reads the model of t
 }
 AS_ON_A_GPU = [
     *(("learn", name) for name in ("one-row-on-dp2", "uneven-rows-on-dp3", "tp2-pp2-dp2-recompute")),
-    *(("generate", name) for name in ("tp2", "pp3-to-tp3")),
+    *(("learn", name) for name in ("pp2-dp2-three-runs", "ep2-dp2-recompute-offload")),
+    *(("generate", name) for name in ("tp2", "pp3-to-tp3", "latents-tp2-ep2", "idle-replicas-ep8")),
 ]
 REAL_GROUPS = [Group([1, 4093, 198, 1780, 314, 216, 34, 47], [[504, 2988, 314, 2], [49151, 30]])]
 
@@ -106,10 +142,11 @@ def result(zoo, out):
         plan["learn", name] = ranks, cases.learn, zoo / model, layout, oracle.GROUPS[:groups], *rest
     for name, (ranks, model, layout, size) in EXPORT.items():
         plan["export", name] = ranks, cases.round_trip, zoo / model, layout, out / f"export-{name}", size
-    for name, (ranks, model, layout, tp) in RESHARD.items():
-        plan["reshard", name] = ranks, cases.reshard, zoo / model, layout, tp, BUCKET
-    for name, (ranks, model, layout, tp) in {"alone": (1, "llama", Layout(), 1), **GENERATE}.items():
-        plan["generate", name] = ranks, cases.generate, zoo / model, layout, tp, PROMPTS, SAMPLINGS
+    for name, (ranks, model, layout, tp, *ep) in RESHARD.items():
+        plan["reshard", name] = ranks, cases.reshard, zoo / model, layout, tp, BUCKET, *ep
+    alone = {model: (1, model, Layout(), 1) for _, model, *_ in GENERATE.values()}
+    for name, (ranks, model, layout, tp, *ep) in (alone | GENERATE).items():
+        plan["generate", name] = ranks, cases.generate, zoo / model, layout, tp, PROMPTS, SAMPLINGS, "float32", *ep
     for name, (ranks, overrides) in {"alone": (1, ""), **PPO}.items():
         plan["ppo", name] = ranks, cases.run, [*cases.ppo_settings(zoo, out / name), *PPO_FEATURES, *overrides.split()]
     for ranks in (1, 2):
@@ -135,18 +172,7 @@ def result(zoo, out):
         plan["gpu", kind, name] = plan[kind, name][0], cases.as_on_a_gpu, *plan[kind, name][1:]
     plan["real", "tp2"] = 2, cases.public_log_probs, SMOLLM, Layout(2), REAL_GROUPS
     plan["scores", "3d"] = 8, cases.public_scores, zoo / "reward", Layout(2, 2), oracle.GROUPS
-    launches = {}
-
-    def get(*key):
-        ranks = plan[key][0]
-        if ranks not in launches:
-            launches[ranks] = None  # a launch that fails is not repeated for each of its tests
-            mine = {key: case[1:] for key, case in plan.items() if case[0] == ranks}
-            launches[ranks] = on_ranks(ranks, mine) if ranks > 1 else {k: [f(*a)] for k, (f, *a) in mine.items()}
-        assert launches[ranks], f"the launch of {ranks} ranks failed; see the first failure"
-        return launches[ranks][key]
-
-    return get
+    return on_demand(plan)
 
 
 @pytest.mark.parametrize("name", LEARN)
@@ -161,7 +187,9 @@ def test_overlapped_sums_and_bursts_change_nothing(kind, name, result, zoo):
         _, model, _, groups, *_ = LEARN[name]
         checks.assert_learned_alike(result("gpu", kind, name), checks.learned_by_transformers(zoo / model, groups))
     else:
-        for (rollout, _), (expected, _) in zip(result("gpu", kind, name)[0], result(kind, "alone")[0], strict=True):
+        for (rollout, _), (expected, _) in zip(
+            result("gpu", kind, name)[0], result(kind, GENERATE[name][1])[0], strict=True
+        ):
             assert rollout.groups == expected.groups
 
 
@@ -195,39 +223,38 @@ def test_import_then_export_is_bit_equal(name, result, zoo, out):
     if size < 2**30:
         assert len(files) > 2
         assert set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values()) == files
-    oracle.load(folder, *[AutoModelForSequenceClassification] * (model == "reward"))
+    oracle.load(folder, *[AutoModelForSequenceClassification] * model.endswith("reward"))
     if model != "qwen2":
         assert AutoTokenizer.from_pretrained(folder).chat_template
 
 
 @pytest.mark.parametrize("name", RESHARD)
 def test_a_reshard_receives_exactly_what_a_rank_lacks(name, result, zoo):
-    _, model, layout, tp = RESHARD[name]
+    _, model, layout, tp, ep = (*RESHARD[name], 1)[:5]
     tensors, by_rank = oracle.stored_tensors(zoo / model), result("reshard", name)
     checks.assert_slices_match([rank["after"] for rank in by_rank], tensors, atol=0)
 
     def marked(found):
         masks = {key: torch.zeros_like(tensor, dtype=torch.bool) for key, tensor in tensors.items()}
-        for key, dim, start, values in found:
-            masks[key].narrow(dim, start, values.shape[dim]).fill_(True)
+        for key, where, _ in found:
+            masks[key][where] = True
         return torch.cat([mask.flatten() for mask in masks.values()])
 
     for rank in by_rank:
         before, after = marked(rank["before"][0]), marked(rank["after"][0])
-        buffered = sum(inbox for inbox, _ in rank["calls"])
-        assert bool(buffered) == bool(rank["direct"])
-        assert rank["received"] == buffered + rank["direct"] == 4 * int((after & ~before).sum())
+        assert rank["unbuffered"] == (bool(rank["arrived"]) and not layout.fsdp)
+        assert rank["received"] == rank["arrived"] == 4 * int((after & ~before).sum())
         assert rank["full"] == 4 * int((~before).sum())
-        assert all(inbox + outbox <= BUCKET for inbox, outbox in rank["calls"])
+        assert rank["buffers"] <= BUCKET
         assert rank["kept"] == []
-        if (layout.tp, layout.pp) == (tp, 1):
-            assert rank["calls"] == [] and all(rank["shared"])
+        if layout == Layout(tp, ep=ep):
+            assert rank["arrived"] == rank["buffers"] == 0 and all(rank["shared"])
 
 
 @pytest.mark.parametrize("name", GENERATE)
 def test_sampling_is_the_same_at_every_layout_and_agrees_with_the_trainer(name, result):
     for rank in result("generate", name):
-        for (rollout, trainers), (expected, _) in zip(rank, result("generate", "alone")[0], strict=True):
+        for (rollout, trainers), (expected, _) in zip(rank, result("generate", GENERATE[name][1])[0], strict=True):
             assert rollout.groups == expected.groups
             torch.testing.assert_close(rollout.log_probs, trainers, atol=1e-4, rtol=0)
 

@@ -12,7 +12,6 @@ from megarlhf.config.schema import TrainedConfig
 from megarlhf.engine.builders import Actor
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.weight_map import WeightMap
-from megarlhf.parallel.layout import Place
 from tests.support import cases, checks, oracle
 from tests.support.models import edit_model
 from tests.support.oracle import GROUPS
@@ -114,8 +113,10 @@ def test_an_impossible_layout_lists_the_valid_ones():
 
 @pytest.mark.parametrize(("tp", "generation_tp"), [(a, b) for a in (1, 2, 3, 4, 6) for b in (1, 2, 3, 4, 12)])
 def test_generation_places_form_whole_replicas(tp, generation_tp):
-    places = Layout(tp).places_for_generation(generation_tp, 24)
-    assert sorted(places) == [Place(s, 0, r) for s in range(generation_tp) for r in range(24 // generation_tp)]
+    places = Layout(tp, ep=2).places_for_generation(Layout(generation_tp, ep=2), 24)
+    replicas = range(24 // generation_tp)
+    assert sorted((p.replica, p.shard) for p in places) == [(r, s) for r in replicas for s in range(generation_tp)]
+    assert sorted((p.replica // 2, p.expert) for p in places) == [divmod(n, 2 * generation_tp) for n in range(24)]
 
 
 def test_a_tied_head_on_disk_is_exported_too_and_an_older_export_is_replaced(zoo, tmp_path):

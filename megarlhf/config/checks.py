@@ -30,9 +30,9 @@ def check_values(config: Config) -> None:
                     raise UserError(f"{key}={value} is not valid: it must be {rule}.")
 
 
-def check_combinations(config: Config) -> None:
+def check_combinations(config: Config, needs_data: bool) -> None:
     """Refuse settings that are missing, or that cannot hold together."""
-    for key in ("model.path", "data.train_files"):
+    for key in ("model.path", "data.train_files")[: 1 + needs_data]:
         if not config.get(key):
             raise UserError(f"{key} is not set. Set it, or start from a recipe such as +experiment=tiny.")
     _check_reward(config)
@@ -54,7 +54,7 @@ def check_combinations(config: Config) -> None:
         raise UserError("trainer.val_only=true has nothing to validate. Set data.val_files.")
     longest = config.data.max_prompt_length + config.data.max_response_length
     for name, role in config.roles().items():
-        needed = math.ceil(longest / role.parallel.tp) * role.parallel.tp
+        needed = math.ceil(longest / role.parallel.cp / role.parallel.tp) * role.parallel.tp
         if role.ppo_max_token_len_per_gpu < needed:
             raise UserError(
                 f"{name}.ppo_max_token_len_per_gpu={role.ppo_max_token_len_per_gpu} cannot hold one prompt and "

@@ -13,7 +13,8 @@ Reasons = Iterator[tuple[str, str]]
 _PPO, _POLICY = ("ppo", "offline_ppo"), ("ppo", "offline_ppo", "dpo", "sft")
 _NO_SAMPLES = "no validation samples responses (see data.val_files and trainer.val_generate)"
 _USED_BY = {  # tasks: the keys and sections that no other task reads
-    ("ppo",): "rollout.n algorithm.kl_penalty algorithm.rollout_is_threshold actor.kl_loss_type actor.kl_loss_against",
+    ("ppo",): "rollout.n algorithm.kl_penalty algorithm.rollout_is_threshold actor.kl_loss_type actor.kl_loss_against "
+    "actor.moe.replay_routing",
     _PPO: "critic algorithm.adv_estimator algorithm.gamma algorithm.lam algorithm.kl_ctrl trainer.critic_warmup "
     "actor.clip_ratio actor.clip_ratio_c actor.entropy_coeff actor.kl_loss_coef rollout.temperature "
     "guard.rollback_kl guard.stop_kl guard.window guard.max_rollbacks guard.lr_factor",
@@ -116,7 +117,7 @@ def _run(config: Config) -> Reasons:
     elif not config.rollout.val_kwargs.temperature:
         yield "rollout.val_kwargs.n", "rollout.val_kwargs.temperature is 0, so all responses would be alike"
     if not config.samples:
-        keys: tuple[str, ...] = "tp", "top_k", "top_p", "gpu_memory_utilization", "max_num_seqs", "val_kwargs"
+        keys: tuple[str, ...] = "tp", "ep", "top_k", "top_p", "gpu_memory_utilization", "max_num_seqs", "val_kwargs"
         yield from ((f"rollout.{key}", _NO_SAMPLES) for key in keys)
         keys = "paged_attention", "cuda_graphs"
         yield from ((f"kernels.{key}", "nothing is generated") for key in keys)

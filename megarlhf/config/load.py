@@ -38,7 +38,7 @@ OmegaConf.register_new_resolver("asset", lambda name: str(CONF / "assets" / name
 OmegaConf.register_new_resolver("test_split", _test_split)
 
 
-def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+def load_config(overrides: Sequence[str], config_dir: str | None = None, needs_data: bool = True) -> Config:
     """Compose, type and check the settings. `config_dir` may hold a user's own `experiment/*.yaml`."""
     folders = [CONF]
     if config_dir is not None:
@@ -49,7 +49,7 @@ def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Conf
     try:
         config = cast(Config, OmegaConf.to_object(_compose(folders, recipe + list(typed.values()))))
         check_values(config)
-        check_combinations(config)
+        check_combinations(config, needs_data)
         config.typed = list(typed)
         check_effect(config)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:

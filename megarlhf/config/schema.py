@@ -8,6 +8,7 @@ from typing import Any
 KL_ESTIMATORS = ("kl", "abs", "mse", "low_var_kl")
 DTYPES = ("auto", "float32", "bfloat16")
 TASKS = ("ppo", "offline_ppo", "reward_model", "dpo", "sft")
+STRATEGIES = ("megatron", "fsdp2")
 MANAGERS = ("function", "model", "mix", "ranking")
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean")
 _SIZES = ("ppo_max_token_len_per_gpu", "offload")
@@ -71,7 +72,10 @@ class DataConfig:
 @dataclass
 class ParallelConfig:
     tp: int = setting(1, "Tensor-parallel size.", least=1)
-    pp: int = setting(1, "Pipeline stages. Data parallelism takes the ranks that remain.", least=1)
+    pp: int = setting(1, "Pipeline stages.", least=1)
+    vpp: int = setting(1, "Runs of layers on each stage; above 1, the stages interleave.", least=1)
+    cp: int = setting(1, "Ranks that share each row. Data parallelism takes what tp, pp and cp leave.", least=1)
+    ep: int = setting(1, "Expert-parallel size: the experts are dealt out to tp x ep ranks.", least=1)
     sequence_parallel: bool = setting(True, "Split the norms' activations over the TP ranks too.")
 
 
@@ -87,11 +91,24 @@ class OptimConfig:
 
 
 @dataclass
+class MoEConfig:
+    aux_loss_coef: float = setting(0.0, "Weight of the loss that evens out the experts' load; 0 is off.", least=0)
+    bias_update_rate: float = setting(0.0, "How far an update moves DeepSeek's routing bias; 0 is off.", least=0)
+
+
+@dataclass
+class ActorMoEConfig(MoEConfig):
+    replay_routing: bool = setting(False, "Train each token through the experts that the sampler chose for it.")
+
+
+@dataclass
 class RoleConfig:
     parallel: ParallelConfig = section(
-        ParallelConfig, **actors("tp", "pp", "sequence_parallel", under="actor.parallel")
+        ParallelConfig, **actors("tp", "pp", "vpp", "cp", "ep", "sequence_parallel", under="actor.parallel")
     )
-    ppo_max_token_len_per_gpu: int = setting(16384, "Most tokens in one micro-batch.", least=1)
+    ranks: Any = setting(None, "The ranks that hold it, such as `0-7` or `[0-3,8]`; null is all.")
+    strategy: str = setting("megatron", "`fsdp2` cuts its weights over the replicas too.", choices=STRATEGIES)
+    ppo_max_token_len_per_gpu: int = setting(16384, "Most tokens in one micro-batch, on each rank of CP.", least=1)
     offload: bool = setting(False, "Wait in host memory between uses.")
 
 
@@ -103,11 +120,13 @@ class TrainedConfig(RoleConfig):
     ppo_mini_batch_size: int | None = setting(None, "Prompts an optimizer step; null is the whole batch.", least=1)
     ppo_epochs: int = setting(1, "Passes over a step's batch.", least=1)
     loss_agg_mode: str = setting("token-mean", "How per-token losses are averaged.", choices=AGGREGATIONS)
+    moe: MoEConfig = section(MoEConfig)
 
 
 @dataclass
 class ActorConfig(TrainedConfig):
     parallel: ParallelConfig = section(ParallelConfig)
+    moe: ActorMoEConfig = section(ActorMoEConfig)
     clip_ratio: float = setting(0.2, "PPO's clipping range.", above=0)
     clip_ratio_c: float = setting(3.0, "The largest ratio that counts under a negative advantage.", above=1)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.", least=0)
@@ -137,6 +156,7 @@ class ValidationConfig:
 @dataclass
 class RolloutConfig:
     tp: int = setting("${actor.parallel.tp}", "Tensor-parallel size in generation.", least=1)
+    ep: int = setting("${actor.parallel.ep}", "Replicas that share one set of experts in generation.", least=1)
     n: int = setting(1, "Responses a prompt.", least=1)
     temperature: float = setting(1.0, "Of the sampler, the actor and the reference alike.", above=0)
     top_k: int = setting(-1, "Draw from the k likeliest tokens; -1 or 0 is off.", least=-1)
@@ -250,6 +270,7 @@ class KernelConfig:
 
     flash_attention: bool | None = setting(None, "One flash-attention call for a packed row, in bfloat16.")
     paged_attention: bool | None = setting(None, "Decode from the cache's pages in place; on a GPU, with Triton.")
+    grouped_experts: bool | None = setting(None, "One grouped product for all of a rank's experts, in bfloat16.")
     cuda_graphs: bool | None = setting(None, "Replay the decoding step as a CUDA graph.")
     compile: bool | None = setting(None, "Fuse rotary, SwiGLU, the head's softmax and sampling with `torch.compile`.")
     transformer_engine: bool | None = setting(None, "Train and score with Transformer Engine's linear and norm layers.")

@@ -24,9 +24,8 @@ class Actor(Role):
 
     def head(self, temperature: float, entropy: bool = False) -> Head:
         """Two columns: log-prob and, if asked for, entropy."""
-        model = self.model
-        return lambda hidden, targets: model.vocabulary.log_probs(
-            hidden, model.head_weight, targets, temperature, entropy
+        return lambda hidden, targets: self.model.vocabulary.log_probs(
+            hidden, self.model.head_weight, targets, temperature, entropy
         )
 
     def log_probs(self, groups: Sequence[Group], *, temperature: float = 1.0) -> list[Tensor]:

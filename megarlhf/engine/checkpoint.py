@@ -1,7 +1,7 @@
 """A trained role's state on disk: its fp32 weights and Adam's two moments, each as whole Hugging Face tensors.
 
 They hold no padding and no trace of a layout, so any layout can read them. Each rank writes and reads just the slice
-that its optimizer holds, and nothing is gathered.
+that its optimizer holds, and nothing is gathered. Only a role's own ranks call these functions, within its team.
 """
 
 import shutil
@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from megarlhf.engine.optimizer import Slice
+from megarlhf.engine.optimizer import Optimizer, Slice
 from megarlhf.engine.role import Role
 from megarlhf.engine.store import Block, read_blocks, write_blocks
 from megarlhf.errors import UserError, first_line
 from megarlhf.models.export import Key, describe, list_keys, write_model
-from megarlhf.models.weight_map import EMBEDDING, Piece, Stored
+from megarlhf.models.pieces import Box, Piece, volume
+from megarlhf.models.weight_map import EMBEDDING
 from megarlhf.parallel.world import world
 
 WEIGHTS = "weights"
@@ -28,7 +29,7 @@ _CONFIG = "huggingface"  # the folder of the config and the tokenizer
 def save_role(role: Role, folder: Path) -> dict[str, Any]:
     """Returns what `load_role` and `export_role` will need besides the folder. All ranks raise the same errors."""
     with role.training() as optimizer:
-        blocks = list(_blocks(role, [part for part in optimizer.slices(role.updates) if part.is_original]))
+        blocks = list(_blocks(role, [part for part in _slices(role, optimizer) if _is_original(role, optimizer, part)]))
         write_blocks(folder, blocks, world().host_group)
         keys = list_keys(role.model)
 
@@ -56,26 +57,22 @@ def on_disk(work: Callable[[], None]) -> None:
 
 
 @torch.no_grad()
-def load_role(role: Role, folder: Path, counters: dict[str, Any]) -> None:
+def load_role(role: Role, folder: Path) -> None:
     """This rank's reading. `finish_loading` must follow, once it has gone well on all ranks."""
-    role.updates, role.skipped = counters["updates"], counters["skipped"]
     with role.training() as optimizer:
-        read_blocks(folder, list(_blocks(role, optimizer.slices(role.updates))))
+        read_blocks(folder, list(_blocks(role, _slices(role, optimizer))))
 
 
 @torch.no_grad()
 def reset_role(role: Role) -> None:
     """Back to the model that it was built from, likewise."""
-    role.updates = role.skipped = 0
-    model = role.model
     with role.training() as optimizer:
-        for block in _blocks(role, optimizer.slices(0)):
-            kind, _, name = block.key.partition("/")
-            if kind == WEIGHTS:
-                where = tuple(slice(at, at + size) for at, size in zip(block.offsets, block.values.shape, strict=True))
-                block.values.copy_(model.source.read_block(name, block.shape, where).to(model.dtype))
-            else:
-                block.values.zero_()
+        role.model.read_source()
+        weights = role.model.weights
+        for name, start, stop, (master, *moments) in optimizer.slices(0):
+            master.copy_(weights[name].view(-1)[start:stop])
+            for moment in moments:
+                moment.zero_()
 
 
 def export_role(folder: Path, saved: dict[str, Any], target: Path) -> None:
@@ -103,40 +100,42 @@ def finish_loading(role: Role) -> None:
         optimizer.spread_weights(role.updates)
 
 
+def _slices(role: Role, optimizer: Optimizer) -> list[Slice]:
+    """With the routers' biases, which every rank of a stage has whole, and which have no moments."""
+    frozen = {name: weight for name, weight in role.model.weights.items() if role.model.rules[name].frozen}
+    return optimizer.slices(role.updates) + [Slice(name, 0, len(bias), (bias,)) for name, bias in frozen.items()]
+
+
+def _is_original(role: Role, optimizer: Optimizer, part: Slice) -> bool:
+    return optimizer.is_original(part.name) and not (role.model.rules[part.name].frozen and role.mesh.place.copy)
+
+
 def _blocks(role: Role, slices: list[Slice]) -> Iterator[Block]:
-    model = role.model
-    pieces: dict[str, list[Piece]] = {name: [] for name in model.shapes}
-    for piece in model.weight_map.pieces(model.mesh.layout, model.mesh.place):
+    weights, shapes = role.model.weights, role.model.weight_map.tensors
+    pieces: dict[str, list[Piece]] = {name: [] for name in weights}
+    for piece in role.model.pieces:
         pieces[piece.parameter].append(piece)
     for part in slices:
-        for corner, shape, start in _rectangles(model.shapes[part.name], part.start, part.stop):
-            for kind, flat in zip((WEIGHTS, "exp_avg", "exp_avg_sq"), part.state, strict=True):
-                values = flat[start - part.start :][: shape.numel()].view(shape)
-                for piece in pieces[part.name]:
-                    yield from _overlap(
-                        f"{kind}/{piece.tensor}", model.weight_map.tensors[piece.tensor], piece, corner, values
-                    )
+        start = 0
+        for region in _rectangles(weights[part.name].shape, part.start, part.stop):
+            inside = list(filter(None, (piece.within(region) for piece in pieces[part.name])))
+            for kind, flat in zip((WEIGHTS, "exp_avg", "exp_avg_sq"), part.state, strict=False):
+                values = flat[start : start + volume(region)].view(*map(len, region))
+                for piece in inside:
+                    offsets = tuple(side.start for side in piece.box)
+                    yield Block(f"{kind}/{piece.tensor}", shapes[piece.tensor], offsets, piece.view(values))
+            start += volume(region)
 
 
-def _rectangles(shape: torch.Size, start: int, stop: int) -> Iterator[tuple[tuple[int, ...], torch.Size, int]]:
-    """A flat range of a tensor, as the corner, shape and flat start of each box: a part row, whole rows, a part row."""
+def _rectangles(shape: torch.Size, start: int, stop: int) -> Iterator[Box]:
+    """A flat range of a tensor, as boxes: a part row, whole rows, a part row."""
     if len(shape) == 1:
-        yield (start,), torch.Size([stop - start]), start
+        yield (range(start, stop),)
         return
     width = shape[1]
     while start < stop:
         row, column = divmod(start, width)
         whole_rows = 0 if column else (stop - start) // width
-        box = torch.Size([whole_rows, width] if whole_rows else [1, min(width - column, stop - start)])
-        yield (row, column), box, start
-        start += box.numel()
-
-
-def _overlap(key: str, stored: Stored, piece: Piece, corner: tuple[int, ...], values: torch.Tensor) -> Iterator[Block]:
-    """The part of a piece that lies in a box of its parameter, if any does."""
-    dim = stored.dim
-    first = max(corner[dim], piece.offset)
-    last = min(corner[dim] + values.shape[dim], piece.offset + piece.stop - piece.start)
-    if first < last:
-        offsets = (*corner[:dim], piece.start + first - piece.offset, *corner[dim + 1 :])
-        yield Block(key, stored.shape, offsets, values.narrow(dim, first - corner[dim], last - first))
+        box = range(row, row + max(whole_rows, 1)), range(column, min(width, column + stop - start))
+        yield box
+        start += volume(box)

@@ -14,10 +14,10 @@ from megarlhf.parallel.layout import Layout
 
 
 class Part(NamedTuple):
-    """A prompt with some or all of its responses. Each comes with the index of its first output in the batch."""
+    """A prompt with some or all of its responses: the index of each one's first output in the batch, and its number."""
 
-    prompt: Sequence[int]
-    responses: list[tuple[int, Sequence[int]]]
+    group: Group
+    responses: list[tuple[int, int]]
     tokens: int
 
 
@@ -32,6 +32,7 @@ class Row:
     read_at: list[int] = field(default_factory=list)  # the places in the row at which the head runs
     targets: list[int] = field(default_factory=list)  # the token that each of them predicts
     outputs: list[int] = field(default_factory=list)  # the index of each among the batch's outputs
+    parts: list[Part] = field(default_factory=list)
 
     @classmethod
     def starting(cls, prompts: Sequence[Sequence[int]]) -> "Row":
@@ -74,7 +75,7 @@ class Packer:
 
     @property
     def budget(self) -> int:
-        return self.max_tokens // self.layout.tp * self.layout.tp
+        return self.max_tokens // self.layout.tp * self.layout.row_multiple
 
     def splits(self, group: Group) -> bool:
         """Whether the group's responses are spread over several rows."""
@@ -83,11 +84,12 @@ class Packer:
     def rows(self, groups: Sequence[Group], replica: int) -> list[Row]:
         """A replica's rows. All replicas get equally many, at least one; a row may have no outputs."""
         parts = list(self._parts(groups, self.budget))
-        shared = len(shared_start([part.prompt for part in parts]))  # a row holds it once
+        shared = len(shared_start([part.group.prompt for part in parts]))  # a row holds it once
         budget, sizes = self.budget - shared, [part.tokens - shared for part in parts]
         # A row for each stage, where there are parts enough, keeps a pipeline from running one stage at a time.
         each = max(math.ceil(sum(sizes) / budget / self.replicas), min(self.layout.pp, len(parts) // self.replicas), 1)
         while True:
+            each += -each % self.layout.pp if self.layout.vpp > 1 else 0  # interleaved stages take that many at a time
             bins = balance(sizes, each * self.replicas)
             loads = [sum(sizes[part] for part in members) for members in bins]
             if max(loads) <= budget:
@@ -103,9 +105,11 @@ class Packer:
     def _parts(self, groups: Sequence[Group], budget: int) -> Iterator[Part]:
         output = 0
         for number, group in enumerate(groups):
-            responses: list[tuple[int, Sequence[int]]] = []
+            responses: list[tuple[int, int]] = []
             tokens = len(group.prompt)
-            for response in filter(self.count_outputs, group.responses):
+            for at, response in enumerate(group.responses):
+                if not self.count_outputs(response):
+                    continue
                 fed = len(response) - self.per_token  # nothing is predicted from a response's last token
                 if len(group.prompt) + fed > budget:
                     raise UserError(
@@ -113,25 +117,28 @@ class Packer:
                         f"micro-batch holds {budget}. Raise the limit on tokens per GPU."
                     )
                 if tokens + fed > budget:
-                    yield Part(group.prompt, responses, tokens)
+                    yield Part(group, responses, tokens)
                     responses, tokens = [], len(group.prompt)
-                responses.append((output, response))
+                responses.append((output, at))
                 tokens += fed
                 output += self.count_outputs(response)
             if responses:
-                yield Part(group.prompt, responses, tokens)
+                yield Part(group, responses, tokens)
 
     def _row(self, parts: list[Part]) -> Row:
-        row = Row.starting([part.prompt for part in parts])
+        row = Row.starting([part.group.prompt for part in parts])
+        row.parts = parts
         for part in parts:
-            prompt = row.add_prompt(part.prompt)
-            for output, response in part.responses:
+            prompt = row.add_prompt(part.group.prompt)
+            for output, at in part.responses:
+                response = part.group.responses[at]
                 places = [*prompt[-1:], *row.add_response(response[:-1] if self.per_token else response, prompt)]
                 row.read_at += places if self.per_token else places[-1:]
                 row.targets += response if self.per_token else []
                 row.outputs += range(output, output + self.count_outputs(response))
-        # Sequence parallelism splits a row evenly, and Megatron's schedules want a row from every rank.
-        row.append([0] * (-len(row.tokens) % self.layout.tp if row.tokens else self.layout.tp))
+        # TP and CP split a row evenly, and Megatron's schedules want a row from every rank.
+        multiple = self.layout.row_multiple
+        row.append([0] * (-len(row.tokens) % multiple if row.tokens else multiple))
         return row
 
 

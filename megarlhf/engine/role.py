@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core.pipeline_parallel import schedules
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
-from megarlhf.config.schema import TrainedConfig
+from megarlhf.config.schema import MoEConfig, TrainedConfig
 from megarlhf.data.group import Group
+from megarlhf.engine.distributed_optimizer import DistributedOptimizer
+from megarlhf.engine.fsdp import ShardedOptimizer, drop_gathered, load_sharded
 from megarlhf.engine.offload import Offload
 from megarlhf.engine.optimizer import Optimizer
 from megarlhf.engine.packing import Packer, Row
+from megarlhf.engine.pipeline import run_rows
+from megarlhf.engine.routing import Routing
 from megarlhf.errors import UserError
 from megarlhf.models.export import export
 from megarlhf.models.pretrained import Pretrained, Purpose
@@ -26,6 +29,7 @@ from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.layout import Layout
 from megarlhf.parallel.mesh import Mesh
+from megarlhf.parallel.team import Team
 from megarlhf.parallel.world import world
 
 # From the hidden states at which a row is read, and their targets: `[outputs, columns]` in fp32.
@@ -41,7 +45,10 @@ class _Kept(NamedTuple):
 
 
 class Role:
-    """Every rank calls every method, with the same arguments."""
+    """Every rank builds it, and only its `ranks` get a `model`. Those all call every method, with the same arguments.
+
+    The other ranks may join in `forward` and `save_pretrained`. The rest is for the team's work.
+    """
 
     purpose: Purpose
 
@@ -53,28 +60,52 @@ class Role:
         max_tokens: int,
         offload: bool = False,
         training: TrainedConfig | None = None,
+        ranks: Sequence[int] | None = None,
     ) -> None:
-        layout.check(world().size, source.architecture.layers)
-        weight_map, self.mesh = source.weight_map(self.purpose, trained=training is not None), Mesh(layout)
-        self.model = Transformer(source, weight_map, self.mesh, dtype, bool(training and training.recompute))
-        self.model.load(trainable=training is not None)
-        self.optimizer = training and Optimizer(self.model, training.optim, training.grad_clip, offload)
-        self.weights = Offload(self.model.parameters, offload)
+        self.source, self.dtype, self.team = source, dtype, Team(ranks)
+        source.architecture.check(layout, len(self.team.ranks))
+        self.weight_map, self.mesh = source.weight_map(self.purpose, training is not None), Mesh(layout, self.team)
+        self.packer = Packer(layout, self.mesh.replicas, max_tokens, per_token=self.purpose != "reward")
+        self._moe = training.moe if training else MoEConfig()
+        self.replays = bool(getattr(self._moe, "replay_routing", False))
         self.updates = 0
         self.skipped = 0  # updates in a row, up to the last
-        self.packer = Packer(layout, self.mesh.replicas, max_tokens, per_token=self.purpose != "reward")
+        self.optimizer: Optimizer | None = None
+        if self.team.here:
+            self._load(offload, training)
+
+    def _load(self, offload: bool, training: TrainedConfig | None) -> None:
+        model = Transformer(self.source, self.weight_map, self.mesh, self.dtype, bool(training and training.recompute))
+        if self.mesh.layout.fsdp:
+            load_sharded(model, training is not None, offload)
+            self.optimizer = training and ShardedOptimizer(model, training.optim, training.grad_clip)
+        else:
+            model.load(trainable=training is not None)
+            self.optimizer = training and DistributedOptimizer(model, training.optim, training.grad_clip, offload)
+        self.model, self.weights = model, Offload(model.parameters, offload and not self.mesh.layout.fsdp)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the model and its tokenizer as a Hugging Face folder."""
-        with self.weights.on_device():
-            export(self.model, Path(folder).expanduser())
 
-    @torch.no_grad()
+        def save() -> None:
+            with self.weights.on_device():
+                export(self.model, Path(folder).expanduser())
+
+        self.team.run(save)
+
     def forward(self, groups: Sequence[Group], head: Head) -> Tensor:
         """The first column of the head's outputs for the whole batch: flat, on every rank, in host memory."""
+        return self.team.run(lambda: self._forward(groups, head, self._routing() if self.replays else None))
+
+    @torch.no_grad()
+    def _forward(self, groups: Sequence[Group], head: Head, routing: Routing | None) -> Tensor:
         with self.weights.on_device(), self._keeping(groups, lambda values, index: (values.new_zeros(()), {})) as kept:
-            self._run(self.model.eval(), groups, head, kept.loss)
+            self._run(groups, head, kept.loss, routing, learns=False)
+        drop_gathered(self.model)
         return kept.outputs.cpu()
+
+    def _routing(self, pressure: Tensor | None = None) -> Routing | None:
+        return Routing(self.model, self.replays, pressure) if self.source.architecture.experts else None
 
     @contextmanager
     def _keeping(self, groups: Sequence[Group], loss: Loss) -> Iterator[_Kept]:
@@ -88,7 +119,7 @@ class Role:
             return loss(values, index)
 
         yield _Kept(keep, outputs)
-        dist.all_reduce(outputs, group=self.mesh.groups.intra_dist_opt)  # each entry is zero on all ranks but one
+        dist.all_reduce(outputs, group=self.mesh.all)  # each entry is zero on all ranks but one
 
     @contextmanager
     def training(self) -> Iterator[Optimizer]:
@@ -106,56 +137,62 @@ class Role:
         gets what `forward` would have returned before.
         """
         with self.training() as optimizer, self._keeping(groups, loss) as kept:
+            routing = self._routing()
+            if routing and self._moe.aux_loss_coef:  # its gradient needs the load of the whole batch
+                self._forward(groups, head, routing)
+                routing = self._routing(self._moe.aux_loss_coef * routing.finish().pressure().float())
             optimizer.zero_grad()
-            shares = self._run(optimizer.wrapped.train(), groups, head, kept.loss)
+            shares = self._run(groups, head, kept.loss, routing, learns=True)
             mine = [{name: float(value) for name, value in share.items()} for share in shares if self.mesh.reports]
             totals: Any = Counter()
             for rank_shares in world().gather(mine):
                 for share in rank_shares:
                     totals.update(share)
             grad_norm = optimizer.sum_gradients()  # even if it is in vain: the sums may have begun in backward
+            load = routing and routing.finish()
             if finite := math.isfinite(totals.pop(_LOSS) + grad_norm):
                 optimizer.step(lr, grad_norm)
+                if load and self._moe.bias_update_rate:
+                    load.move_biases(self.model, self._moe.bias_update_rate)
         if outputs is not None:
             outputs.copy_(kept.outputs)
         self.updates, self.skipped = (self.updates + 1, 0) if finite else (self.updates, self.skipped + 1)
-        return {**totals, "grad_norm": grad_norm} if finite else None
+        return {**totals, **(load.metrics() if load else {}), "grad_norm": grad_norm} if finite else None
 
-    def _run(self, module: torch.nn.Module, groups: Sequence[Group], head: Head, loss: Loss) -> list[dict[str, Tensor]]:
-        """This replica's rows, through Megatron's schedule. The last stage gets each row's metrics back."""
-        rows = self.packer.rows(groups, self.mesh.place.replica)
+    def _run(
+        self, groups: Sequence[Group], head: Head, loss: Loss, routing: Routing | None, learns: bool
+    ) -> list[dict[str, Tensor]]:
+        """This replica's rows. The last stage gets each one's metrics back."""
+        model, place, cp = self.model.train(learns), self.mesh.place, self.mesh.layout.cp
         on_device = partial(torch.tensor, dtype=torch.long, device=world().device)
 
-        def finish(row: Row, hidden: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
-            value, metrics = loss(head(hidden, on_device(row.targets)), on_device(row.outputs))
+        def finish(row: Row, mine: Tensor, hidden: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
+            values = head(hidden, on_device(row.targets)[mine] if row.targets else mine)
+            if (
+                cp > 1
+            ):  # a loss needs whole responses. Each rank works it out, and takes the gradient of its own outputs.
+                values = values.new_zeros(len(row.outputs), values.shape[1]).index_copy(0, mine, values)
+                values = reduce_from_tensor_model_parallel_region(values, group=self.mesh.cp)
+            value, metrics = loss(values, on_device(row.outputs))
             return value, 0, {name: metric.detach() for name, metric in {**metrics, _LOSS: value}.items()}
 
-        def step(queue: Iterator[Row], module: torch.nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            row = next(queue)
+        def step(row: Row, chunk: int) -> tuple[Tensor, Callable[[Tensor], Any]]:
             activity.tick()
-            attend = self.model.packed_attention(row.segments)
-            hidden = module(on_device(row.tokens), on_device(row.positions), attend, on_device(row.read_at))
-            return hidden, partial(finish, row)
-
-        schedule = schedules.forward_backward_no_pipelining
-        if self.mesh.layout.pp > 1:
-            link = P2PCommunicator(self.mesh.pp, self.model.config)
-            schedule = partial(schedules.forward_backward_pipelining_without_interleaving, p2p_communicator=link)
-        with torch.set_grad_enabled(module.training):
-            return schedule(
-                forward_step_func=step,
-                data_iterator=iter(rows),
-                model=module,
-                num_microbatches=len(rows),
-                seq_length=self.packer.max_tokens,  # unused: stages tell each other every row's length
-                micro_batch_size=1,
-                forward_only=not module.training,
-                pg_collection=self.mesh.groups,
+            length = len(row.tokens) // cp
+            stretch = slice(place.context * length, (place.context + 1) * length)
+            read_at = torch.tensor(row.read_at, dtype=torch.long) - stretch.start
+            mine = ((read_at >= 0) & (read_at < length)).nonzero()[:, 0]
+            inputs = on_device(row.tokens[stretch]), on_device(row.positions[stretch]), read_at[mine].to(world().device)
+            hidden = model(
+                *inputs, chunk, attend=model.packed_attention(row.segments), route=routing and routing.of(row)
             )
+            return hidden, partial(finish, row, mine.to(world().device))
+
+        return run_rows(model, self.packer.rows(groups, place.replica), step)
 
     def _per_response(self, groups: Sequence[Group], head: Head) -> list[Tensor]:
         """`forward` for groups that a user made: checked first, and cut up by response."""
-        limit, checked = self.model.source.vocab_size, []
+        limit, checked = self.source.vocab_size, []
         for number, group in enumerate(groups):
             prompt, *responses = ([int(token) for token in ids] for ids in (group.prompt, *group.responses))
             if not prompt:

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from megarlhf.errors import UserError
 from megarlhf.models.hub import TOKENIZER_FILES
+from megarlhf.models.moves import by_tensor
+from megarlhf.models.pieces import Piece, Shape
 from megarlhf.models.pretrained import INDEX, SINGLE_FILE
 from megarlhf.models.transfer import Transfer
 from megarlhf.models.transformer import Transformer
-from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, Piece, Shape
+from megarlhf.models.weight_map import EMBEDDING, LM_HEAD
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 
@@ -35,13 +37,11 @@ class Key(NamedTuple):
 
 def export(model: Transformer, folder: Path, file_bytes: int = FILE_BYTES) -> None:
     """Every rank calls this."""
-    keys, stored = list_keys(model), model.weight_map.tensors
-
-    def whole(key: str) -> Piece:
-        return Piece(keys[key].tensor, 0, keys[key].shape[stored[keys[key].tensor].dim], key, 0)
+    keys = list_keys(model)
 
     def fill(tensors: dict[str, Tensor], files: list[list[str]]) -> None:
-        Transfer(model, lambda rank: list(map(whole, files[rank])) if rank < len(files) else []).run(tensors)
+        wanted = [by_tensor(Piece.whole(keys[key].tensor, keys[key].shape, key) for key in file) for file in files]
+        Transfer(model, lambda rank: wanted[rank] if rank < len(files) else {}).run(tensors)
 
     write_model(folder, keys, fill, partial(describe, model, keys[EMBEDDING].dtype), file_bytes)
 
@@ -49,7 +49,7 @@ def export(model: Transformer, folder: Path, file_bytes: int = FILE_BYTES) -> No
 def list_keys(model: Transformer) -> dict[str, Key]:
     """Every rank calls this."""
     dtypes = _dtypes(model)
-    keys = {name: Key(name, stored.shape, dtypes[name]) for name, stored in model.weight_map.tensors.items()}
+    keys = {name: Key(name, shape, dtypes[name]) for name, shape in model.weight_map.tensors.items()}
     if model.share_embeddings_and_output_weights and LM_HEAD in model.source.headers:
         keys[LM_HEAD] = keys[EMBEDDING]
     return keys
@@ -110,22 +110,19 @@ def _write(folder: Path, work: Callable[[], None] | None) -> None:
 
 
 def _dtypes(model: Transformer) -> dict[str, torch.dtype]:
-    """The dtypes that the model came in, if they lose nothing; else the one that it runs in."""
-    headers, weights = model.source.headers, model.weights
-    came_in = {name: headers[name].dtype if name in headers else model.dtype for name in model.weight_map.tensors}
-    pairs = {
-        (piece.parameter, came_in[piece.tensor])
-        for piece in model.weight_map.pieces(model.mesh.layout, model.mesh.place)
-    }
-    exact = all(
-        dtype == model.dtype
-        or (
-            dtype.itemsize < model.dtype.itemsize
-            and torch.equal(weights[name].to(dtype).to(model.dtype), weights[name])
-        )
-        for name, dtype in pairs
-    )
-    return came_in if all(world().gather(exact)) else dict.fromkeys(came_in, model.dtype)
+    """The dtypes that the model came in, if they lose nothing; else those that it runs in."""
+    headers, weights, weight_map = model.source.headers, model.weights, model.weight_map
+    runs_in = {name: torch.float32 if name in weight_map.frozen else model.dtype for name in weight_map.tensors}
+    came_in = {name: headers[name].dtype if name in headers else dtype for name, dtype in runs_in.items()}
+
+    def is_exact(name: str, dtype: torch.dtype) -> bool:
+        own = model.dtype_of(name)
+        if dtype == own or dtype.itemsize >= own.itemsize:
+            return dtype == own
+        return torch.equal(weights[name].to(dtype).to(own), weights[name])
+
+    exact = all(is_exact(*pair) for pair in {(piece.parameter, came_in[piece.tensor]) for piece in model.pieces})
+    return came_in if all(world().gather(exact)) else runs_in
 
 
 def _deal(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
@@ -144,11 +141,15 @@ def _deal(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
 
 
 def describe(model: Transformer, dtype: torch.dtype, folder: Path) -> None:
-    """The config and the tokenizer, as they came but for the dtype and the head."""
+    """The config and the tokenizer, as they came but for what the weights no longer are."""
     source = model.source
     config = dict(source.raw_config)
     for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]:
         config[key] = str(dtype).removeprefix("torch.")
+    for key in ("quantization_config", "auto_map"):  # the weights are dequantised, and no code is copied
+        config.pop(key, None)
+    if source.draft_tensors:
+        config["num_nextn_predict_layers"] = 0
     if model.weight_map.scalar_head:
         config["architectures"] = [type(source.config).__name__.replace("Config", "ForSequenceClassification")]
         if len(config.get("id2label", ())) != 1:

@@ -52,7 +52,10 @@ def lacks(name: str) -> str:
         return "" if world().device.type == "cpu" and torch.backends.mkldnn.is_available() else "CPU ranks with oneDNN"
     if world().device.type != "cuda":
         return "" if name == "paged_attention" else "a GPU"
-    if name in ("flash_attention", "paged_attention") and torch.cuda.get_device_capability() < (8, 0):
+    if name in ("flash_attention", "paged_attention", "grouped_experts") and torch.cuda.get_device_capability() < (
+        8,
+        0,
+    ):
         return "an Ampere GPU or a later one"
     if name in ("compile", "paged_attention"):
         compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))

@@ -1,5 +1,6 @@
 """Megatron's transformer layer, with our attention in it, and our norm unless it is Transformer Engine's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +19,21 @@ from megarlhf.models.attention import Attend
 from megarlhf.models.kernels import kernels
 from megarlhf.models.linear import ColumnLinear, RowLinear
 from megarlhf.models.rotary import rotate
-from megarlhf.models.weight_map import share
-from megarlhf.parallel.layout import Layout
+from megarlhf.parallel.layout import Layout, share
+
+# Given a layer's index among those with experts, its scores `[tokens, experts]` and its choice: the two to use.
+Route = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(kw_only=True)
-class AttentionInputs(PackedSeqParams):
-    """What our attention needs, in the one argument that Megatron hands down to it untouched."""
+class LayerInputs(PackedSeqParams):
+    """What our modules need, in the one argument that Megatron hands down to a layer untouched."""
 
     angles: tuple[Tensor, Tensor]
     attend: Attend
+    keep: Callable[..., None] | None = None  # gets a layer's index, and its keys and values or its latent, to cache
+    from_cache: bool = False  # `attend` reads what was kept, and not its arguments
+    route: Route | None = None
 
 
 class CoreAttention(nn.Module):
@@ -36,10 +42,12 @@ class CoreAttention(nn.Module):
         self.layer_number = layer_number
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, packed_seq_params: AttentionInputs, **unused: Any
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, packed_seq_params: LayerInputs, **unused: Any
     ) -> Tensor:
         inputs = packed_seq_params
         query, key = rotate(query, *inputs.angles), rotate(key, *inputs.angles)
+        if inputs.keep:
+            inputs.keep(self.layer_number - 1, key, value)
         return inputs.attend(self.layer_number - 1, query, key, value).flatten(1)
 
 
@@ -57,6 +65,8 @@ class RMSNorm(nn.Module):
 
 def suits_transformer_engine(model: Architecture) -> bool:
     """Megatron has one switch for several biases, and Transformer Engine's layers cannot do without one afterwards."""
+    if model.experts or model.latent:  # its norms are part of the linear layers that these replace
+        return False
     return model.output_bias == model.mlp_bias and (model.qkv_bias or not model.mlp_bias)
 
 
@@ -116,8 +126,7 @@ def transformer_config(
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # the default one refuses variable lengths, even in a dense model
+        microbatch_group_size_per_vp_stage=layout.pp,
         calculate_per_token_loss=True,  # sum gradients over ranks: our losses already divide by global counts
         perform_initialization=False,
         # The two ways to build on `meta`: Megatron's own layers then name no device, and Transformer Engine's name it.

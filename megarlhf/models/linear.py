@@ -24,6 +24,13 @@ def project(rows: Tensor, weight: Tensor) -> Tensor:
     return (weight @ rows.T).T.contiguous()
 
 
+def multiply(rows: Tensor, weight: Tensor) -> Tensor:
+    """`project`, with gradients."""
+    if not torch.is_grad_enabled():
+        return project(rows, weight)
+    return _Projection.apply(rows, weight) if len(rows) and _suits_onednn(weight) else rows @ weight.T
+
+
 def pack(weights: Iterable[Tensor]) -> None:
     """Give matrices a copy in oneDNN's layout, which `project` reads from then on. They must not change any more."""
     for weight in filter(_suits_onednn, weights):

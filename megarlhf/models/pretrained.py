@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import re
 import zlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -16,18 +18,23 @@ from transformers import AutoConfig
 from megarlhf.config.schema import Config
 from megarlhf.data.chat import Codec
 from megarlhf.errors import UserError, about, first_line
+from megarlhf.models.architecture import ROPE_TYPES
 from megarlhf.models.families import FAMILIES
 from megarlhf.models.hub import TOKENIZER_FILES, find_folder, load_tokenizer, read_json
-from megarlhf.models.rotary import ROPE_TYPES
-from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, ScalarHead, Shape, Stored, WeightMap
+from megarlhf.models.pieces import Box, Shape, as_slices
+from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, ScalarHead, WeightMap
 from megarlhf.parallel.activity import activity
+from megarlhf.parallel.layout import share
 from megarlhf.parallel.world import world
+
+log = logging.getLogger(__name__)
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 Purpose = Literal["policy", "value", "reward"]
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
+_SCALES = "_scale_inv"  # ends the name of what an FP8 weight's blocks are multiplied by
 _SCALAR_HEADS = ("score", "value_head")  # as Transformers and OpenRLHF name them
 
 
@@ -68,6 +75,12 @@ class Pretrained:
         if self.config.rope_parameters.get("partial_rotary_factor", 1) != 1:
             raise UserError("partial_rotary_factor is not supported.")
         self.architecture = FAMILIES[family](self.config)
+        quantisation = self.raw_config.get("quantization_config") or {}
+        self._block = quantisation.get("weight_block_size") if quantisation.get("quant_method") == "fp8" else None
+        if quantisation and not self._block:
+            raise UserError(
+                "of quantised weights, only block-scaled FP8 is supported. Use the model's bf16, fp16 or fp32 release."
+            )
 
     def _eos_ids(self) -> frozenset[int]:
         generation = self.folder / "generation_config.json"
@@ -82,9 +95,40 @@ class Pretrained:
         return Codec(self.tokenizer, self.vocab_size, self.eos_ids, self.config.pad_token_id)
 
     @cached_property
-    def headers(self) -> dict[str, Header]:
-        """What the weight files hold. The first use downloads them, if they are on the hub."""
+    def _stored(self) -> dict[str, Header]:
+        """All that the weight files hold. The first use downloads them, if they are on the hub."""
         return {} if self.seed is not None else dict(self._read_headers())
+
+    @cached_property
+    def draft_tensors(self) -> set[str]:
+        """Of the layers after the model's last, which predict further tokens for speculative decoding."""
+        first = self.architecture.layers
+        drafts = range(first, first + (self.raw_config.get("num_nextn_predict_layers") or 0))
+        return {
+            key for key in self._stored if (at := re.match(r"model\.layers\.(\d+)\.", key)) and int(at[1]) in drafts
+        }
+
+    @cached_property
+    def headers(self) -> dict[str, Header]:
+        """The model's weights. Those in FP8 count as bfloat16."""
+        if drafts := self.draft_tensors:
+            log.warning(
+                "%s: %d tensors of multi-token prediction are not loaded or exported.", self._label, len(drafts)
+            )
+        eight = {key for key, header in self._stored.items() if header.dtype.itemsize == 1} - drafts
+        for key in sorted(eight):
+            shape, scales = self._stored[key].shape, self._stored.get(key + _SCALES)
+            if not (self._block and scales and scales.shape == tuple(map(share, shape, self._block))):
+                raise UserError(
+                    f"{key} is stored in FP8, and needs {key}{_SCALES}, with a scale for each block of "
+                    "quantization_config.weight_block_size. Download the model and its config.json again."
+                )
+        apart = drafts | {key + _SCALES for key in eight}
+        return {
+            key: header._replace(dtype=torch.bfloat16) if key in eight else header
+            for key, header in self._stored.items()
+            if key not in apart
+        }
 
     def _read_headers(self) -> Iterator[tuple[str, Header]]:
         folder = find_folder(self.name, ["model*.safetensors", INDEX])
@@ -112,7 +156,7 @@ class Pretrained:
 
         Checkpoints store it, so the way that it is computed cannot change.
         """
-        files = sorted({header.file for header in self.headers.values()})
+        files = sorted({header.file for header in self._stored.values()})
         weights = b"".join(world().deal(lambda mine: [digest_file(path) for path in mine], files))
         return hashlib.sha256(weights + json.dumps([self.raw_config, self.vocab_size, self.seed]).encode()).hexdigest()
 
@@ -144,33 +188,39 @@ class Pretrained:
         if problems:
             kind = "a model with one score" if weights.scalar_head else "a language model"
             raise UserError(f"as {kind}, the checkpoint {' and '.join(problems)}. Check that it is of that kind.")
-        for name, stored in weights.tensors.items():
-            if name in self.headers and self.headers[name].shape != stored.shape:
+        for name, shape in weights.tensors.items():
+            if name in self.headers and self.headers[name].shape != shape:
                 raise UserError(
-                    f"{name} has shape {self.headers[name].shape}, and {stored.shape} is needed. Check config.json."
+                    f"{name} has shape {self.headers[name].shape}, and {shape} is needed. Check config.json."
                 )
         if self.architecture.tied and not weights.scalar_head and LM_HEAD in self.headers:
             table = weights.tensors[EMBEDDING]
-            for start in range(0, table.shape[0], 4096):
-                rows = (start, min(start + 4096, table.shape[0]))
-                if not torch.equal(self.read(EMBEDDING, table, *rows), self.read(LM_HEAD, table, *rows)):
+            for start in range(0, table[0], 4096):
+                box = range(start, min(start + 4096, table[0])), range(table[1])
+                if not torch.equal(self.read(EMBEDDING, table, box), self.read(LM_HEAD, table, box)):
                     raise UserError(f"{LM_HEAD} differs from the embedding. Set tie_word_embeddings to false.")
 
-    def read(self, name: str, stored: Stored, start: int, stop: int) -> Tensor:
-        """A slice of one tensor. The rest of it stays on disk."""
-        return self.read_block(name, stored.shape, (slice(None),) * stored.dim + (slice(start, stop),))
-
-    def read_block(self, name: str, shape: Shape, where: tuple[slice, ...]) -> Tensor:
+    def read(self, name: str, shape: Shape, box: Box) -> Tensor:
+        """A box of one tensor. The rest of it stays on disk."""
         activity.tick()
+        where = as_slices(box)
         if name in self.headers:
-            with safe_open(self.headers[name].file, "pt") as file:
-                return file.get_slice(name)[where]
-        if name.endswith(".bias") or name == "score.weight":
+            values = self._read_stored(name, where)
+            if values.itemsize > 1:
+                return values
+            assert self._block
+            rows, columns = (torch.arange(s.start, s.stop) // n for s, n in zip(box, self._block, strict=True))
+            return values.float() * self._read_stored(name + _SCALES, (slice(None),))[rows][:, columns]
+        if name.endswith("bias") or name == "score.weight":
             return torch.zeros(shape)[where]
         if len(shape) == 1:
             return torch.ones(shape)[where]
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
         return torch.randn(shape, generator=generator)[where] * self.config.initializer_range
+
+    def _read_stored(self, name: str, where: tuple[slice, ...]) -> Tensor:
+        with safe_open(self._stored[name].file, "pt") as file:
+            return file.get_slice(name)[where]
 
 
 def digest_file(path: Path) -> bytes:

@@ -8,9 +8,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megarlhf.models.kernels import fused
 
-# Not `dynamic` or `longrope`: their angles depend on the longest sequence in a batch, and so on the layout.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
 
 class Rotary:
     def __init__(self, config: Any, head_dim: int, device: torch.device) -> None:

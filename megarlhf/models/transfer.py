@@ -1,36 +1,34 @@
-"""Moving weights to where another layout needs them. A rank receives only the elements that it lacks.
+"""Moving weights to where another layout needs them, from rank to rank, in rounds of bounded size."""
 
-One data-parallel replica holds a whole model, so every move stays within a replica. Its ranks all work out the same
-plan, and carry it out in rounds of bounded size.
-"""
-
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megarlhf.models.moves import Move, Wanted
+from megarlhf.models.pieces import volume
 from megarlhf.models.transformer import Transformer
-from megarlhf.models.weight_map import Piece
+from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 
 BUCKET_BYTES = 2**28  # a rank's send and receive buffers, together
+_MESSAGES = 1024  # about the most that a rank has under way
 
 
-class Move(NamedTuple):
-    """An interval of one tensor, from a piece that is held into a piece that is wanted."""
+class Message(NamedTuple):
+    moves: list[Move]
+    direct: bool
 
-    held: Piece
-    wanted: Piece
-    start: int
-    stop: int
+
+Round = list[tuple[bool, int, Message]]  # whether it comes in, and the other rank
 
 
 class Transfer:
-    """`wanted` gives the pieces that a rank of the job is to end up with.
+    """`wanted` gives the pieces that a rank of the mesh is to end up with. Those of `shared` parameters it has.
 
     With `direct`, their tensors have the model's dtype and device, and long runs of rows skip the buffers.
     """
@@ -38,114 +36,96 @@ class Transfer:
     def __init__(
         self,
         model: Transformer,
-        wanted: Callable[[int], list[Piece]],
+        wanted: Callable[[int], Wanted],
         bucket_bytes: int = BUCKET_BYTES,
         direct: bool = False,
+        shared: Collection[str] = (),
     ) -> None:
-        self._model, self._stored = model, model.weight_map.tensors
-        mesh = model.mesh
-        self._ranks = dist.get_process_group_ranks(mesh.replica)
-        holders: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
-        for rank in self._ranks:
-            for piece in model.weight_map.pieces(mesh.layout, mesh.places[rank]):
-                holders[piece.tensor].append((rank, piece))
-
-        moves: dict[tuple[int, int], list[Move]] = defaultdict(list)  # by sender and receiver
-        for receiver in self._ranks:
-            for piece in wanted(receiver):
-                for sender, move in _cover(piece, holders[piece.tensor], receiver):
-                    moves[sender, receiver].append(move)
-        self._local = moves[world().rank, world().rank]
-        self._least_direct = bucket_bytes // 1024 if direct else math.inf  # bytes; this bounds the messages in a round
-        quota = bucket_bytes // (2 * model.dtype.itemsize * max(len(self._ranks) - 1, 1))
-        self._rounds = {pair: self._cut(some, quota) for pair, some in moves.items() if pair[0] != pair[1]}
-
-    def _cut(self, moves: list[Move], quota: int) -> list[list[Move]]:
-        """What goes from one rank to another, as rounds of at most `quota` elements."""
-        rounds: list[list[Move]] = []
-        room = 0
-        for move in moves:
-            stride, start = self._stored[move.held.tensor].stride, move.start
-            while start < move.stop:
-                if room < stride:
-                    rounds.append([])
-                    room = max(quota, stride)
-                stop = min(move.stop, start + room // stride)
-                rounds[-1].append(move._replace(start=start, stop=stop))
-                room -= (stop - start) * stride
-                start = stop
-        return rounds
+        self._model, self._bucket_bytes = model, bucket_bytes
+        self._direct = direct and not model.mesh.layout.fsdp  # whose weights are fp32, and may be in host memory
+        me, moves = model.mesh.rank, model.holders.moves
+        mine, others = wanted(me), [rank for rank in range(len(model.mesh.places)) if rank != me]
+        self._local = [move for move in moves(me, me, mine) if move.wanted.parameter not in shared]
+        self.incoming = {rank: some for rank in others if (some := moves(rank, me, mine))}
+        self.outgoing = {rank: some for rank in others if (some := moves(me, rank, wanted(rank)))}
 
     @torch.no_grad()
     def run(self, into: Mapping[str, Tensor]) -> int:
         """Fill the wanted pieces of the tensors `into`, and return the bytes received from other ranks."""
-        weights, me, received = self._model.weights, world().rank, 0
+        weights = self._model.weights
         for move in self._local:
-            self._view(into, move.wanted, move).copy_(self._view(weights, move.held, move))
-        for turn in range(max(map(len, self._rounds.values()), default=0)):
-            outgoing: list[list[Tensor]] = [[] for _ in self._ranks]
-            incoming: list[list[Tensor]] = [[] for _ in self._ranks]
-            direct, group = [], self._model.mesh.replica
-            for rank, to_it, from_it in zip(self._ranks, outgoing, incoming, strict=True):
-                for move in self._moves(rank, me, turn):
-                    view = self._view(into, move.wanted, move)
-                    received += view.nbytes
-                    if self._goes_direct(move, view):
-                        direct.append(dist.P2POp(dist.irecv, view, rank, group))
+            values = move.held.view(weights[move.held.parameter], move.box).to(self._dtype(move))
+            move.wanted.view(into[move.wanted.parameter], move.box).copy_(values)
+        return sum(self._exchange(messages, weights, into) for messages in self._rounds)
+
+    def _exchange(self, messages: Round, weights: Mapping[str, Tensor], into: Mapping[str, Tensor]) -> int:
+        activity.tick()
+        mesh, calls, arrivals, received = self._model.mesh, [], [], 0
+        for comes_in, rank, (moves, direct) in messages:
+            pieces = [(move.wanted if comes_in else move.held, move.box) for move in moves]
+            views = [piece.view((into if comes_in else weights)[piece.parameter], box) for piece, box in pieces]
+            buffer = views[0]
+            if not direct:
+                sizes = [view.numel() for view in views]
+                buffer = torch.empty(sum(sizes), dtype=self._dtype(moves[0]), device=world().device)
+                for view, slot in zip(views, buffer.split(sizes), strict=True):
+                    if comes_in:
+                        arrivals.append((view, slot.view(view.shape)))
                     else:
-                        from_it.append(view)
-                for move in self._moves(me, rank, turn):
-                    view = self._view(weights, move.held, move)
-                    if self._goes_direct(move, view):
-                        direct.append(dist.P2POp(dist.isend, view, rank, group))
-                    else:
-                        to_it.append(view)
-            self._exchange(outgoing, incoming)  # first: NCCL wants all ranks in a group's first call
-            for work in dist.batch_isend_irecv(direct) if direct else ():
-                work.wait()
+                        slot.view(view.shape).copy_(view)
+            received += comes_in * buffer.nbytes
+            calls.append(dist.P2POp(dist.irecv if comes_in else dist.isend, buffer, mesh.team.ranks[rank], mesh.all))
+        for work in dist.batch_isend_irecv(calls):
+            work.wait()
+        for view, slot in arrivals:
+            view.copy_(slot)
         return received
 
-    def _goes_direct(self, move: Move, view: Tensor) -> bool:
-        """Sender and receiver must agree on this. Whole rows are contiguous at both."""
-        return self._stored[move.held.tensor].dim == 0 and view.nbytes >= self._least_direct
+    @cached_property
+    def _rounds(self) -> list[Round]:
+        """Both ends cut a pair's moves alike, by the most peers that any rank has.
 
-    def _moves(self, sender: int, receiver: int, turn: int) -> list[Move]:
-        rounds = self._rounds.get((sender, receiver), [])
-        return rounds[turn] if turn < len(rounds) else []
+        Finding that out is also the group's first call, in which NCCL wants all of its ranks.
+        """
+        most = torch.tensor([max(len(self.incoming) + len(self.outgoing), 1)], device=world().device)
+        dist.all_reduce(most, dist.ReduceOp.MAX, group=self._model.mesh.all)
+        peers = int(most)
+        by_peer = [
+            [[(comes_in, rank, message) for message in messages] for messages in self._cut(moves, peers)]
+            for comes_in, side in ((True, self.incoming), (False, self.outgoing))
+            for rank, moves in side.items()
+        ]
+        return [[entry for entries in turn for entry in entries] for turn in zip_longest(*by_peer, fillvalue=[])]
 
-    def _view(self, tensors: Mapping[str, Tensor], piece: Piece, move: Move) -> Tensor:
-        start = piece.offset + move.start - piece.start
-        return tensors[piece.parameter].narrow(self._stored[piece.tensor].dim, start, move.stop - move.start)
+    def _cut(self, moves: list[Move], peers: int) -> Iterator[list[Message]]:
+        """What goes between two ranks, round by round: one message through the buffers, and some that skip them."""
+        direct, each = [Message([move], True) for move in moves if self._goes_direct(move)], max(_MESSAGES // peers, 1)
+        batches = [direct[start : start + each] for start in range(0, len(direct), each)]
+        rest = sorted((move for move in moves if not self._goes_direct(move)), key=lambda m: self._dtype(m).itemsize)
+        buffered = [[Message(run, False)] for run in self._fill(rest, self._bucket_bytes // peers)]
+        for first, second in zip_longest(batches, buffered, fillvalue=[]):
+            yield first + second
 
-    def _exchange(self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
-        sending, receiving = ([sum(view.numel() for view in views) for views in side] for side in (outgoing, incoming))
-        outbox, inbox = (
-            torch.empty(sum(sizes), dtype=self._model.dtype, device=world().device) for sizes in (sending, receiving)
-        )
-        for slot, view in _slots(outbox, outgoing):
-            slot.copy_(view)
-        dist.all_to_all_single(inbox, outbox, receiving, sending, group=self._model.mesh.replica)
-        for slot, view in _slots(inbox, incoming):
-            view.copy_(slot)
+    def _fill(self, moves: list[Move], quota: int) -> list[list[Move]]:
+        """Runs of one dtype and at most `quota` bytes, or one row."""
+        runs: list[list[Move]] = []
+        room, dtype = 0, None
+        for move in moves:
+            rows, *rest = move.box
+            row_bytes = volume(tuple(rest)) * self._dtype(move).itemsize
+            while rows:
+                if room < row_bytes or dtype != self._dtype(move):
+                    runs.append([])
+                    room, dtype = max(quota, row_bytes), self._dtype(move)
+                some, rows = rows[: room // row_bytes], rows[room // row_bytes :]
+                runs[-1].append(move._replace(box=(some, *rest)))
+                room -= len(some) * row_bytes
+        return runs
 
+    def _goes_direct(self, move: Move) -> bool:
+        """Rows of a parameter that is cut by rows are contiguous at both ends."""
+        by_rows = move.held.tensor not in self._model.weight_map.cut_by_columns
+        return self._direct and by_rows and volume(move.box) * self._dtype(move).itemsize >= self._bucket_bytes // 1024
 
-def _cover(wanted: Piece, holders: list[tuple[int, Piece]], receiver: int) -> Iterator[tuple[int, Move]]:
-    """Each element of a piece once: from the receiver itself if it has it, else from the nearest rank that does."""
-    gaps = [(wanted.start, wanted.stop)]
-    for sender, held in sorted(holders, key=lambda holder: abs(holder[0] - receiver)):
-        left = []
-        for start, stop in gaps:
-            if max(start, held.start) < min(stop, held.stop):
-                yield sender, Move(held, wanted, max(start, held.start), min(stop, held.stop))
-            left += [(start, min(stop, held.start)), (max(start, held.stop), stop)]
-        gaps = [(start, stop) for start, stop in left if start < stop]
-    assert not gaps, f"no rank holds {wanted.tensor} at {gaps}"
-
-
-def _slots(buffer: Tensor, views_by_rank: list[list[Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each view beside its part of a flat buffer."""
-    start = 0
-    for views in views_by_rank:
-        for view in views:
-            yield buffer[start : start + view.numel()].view(view.shape), view
-            start += view.numel()
+    def _dtype(self, move: Move) -> torch.dtype:
+        return torch.float32 if move.held.tensor in self._model.weight_map.frozen else self._model.dtype

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +13,21 @@ from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from megarlhf.models.attention import Attend, Segment, packed_attention
+from megarlhf.models.context import across_context
+from megarlhf.models.experts import Mixture, runs_grouped
 from megarlhf.models.heads import Vocabulary
 from megarlhf.models.kernels import kernels
-from megarlhf.models.layers import AttentionInputs, RMSNorm, layer_spec, suits_transformer_engine, transformer_config
+from megarlhf.models.latent import LatentAttention
+from megarlhf.models.layers import LayerInputs, RMSNorm, layer_spec, suits_transformer_engine, transformer_config
+from megarlhf.models.moves import Holders
+from megarlhf.models.pieces import volume
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.rotary import Rotary
-from megarlhf.models.weight_map import WeightMap, canonical, share
+from megarlhf.models.weight_map import WeightMap, canonical
+from megarlhf.parallel.layout import share
 from megarlhf.parallel.megatron import prepare_megatron
 from megarlhf.parallel.mesh import Mesh
 from megarlhf.parallel.world import world
@@ -46,66 +54,111 @@ class Transformer(MegatronModule):
         super().__init__(transformer_config(model, layout, dtype, recompute, te))
         self.source, self.weight_map, self.mesh, self.dtype = source, weight_map, mesh, dtype
         self.pre_process, self.post_process = mesh.is_first, mesh.is_last
-        self.share_embeddings_and_output_weights = model.tied and not weight_map.scalar_head
-        self.rotary = Rotary(source.config, model.head_dim, world().device)
+        self.share_embeddings_and_output_weights = weight_map.tied
+        self.rotary = Rotary(source.config, model.latent.rotary_dim if model.latent else model.head_dim, world().device)
         rows = share(model.embedding_rows, layout.tp)
         start = mesh.place.shard * rows
         self.vocabulary = Vocabulary(mesh, start, min(max(source.vocab_size - start, 0), rows), source.vocab_size)
-        self._layers = layout.layers(model.layers, mesh.place.stage)
+        self._chunks = layout.chunks(model.layers, mesh.place.stage)
 
         with torch.device("meta"):
             if mesh.is_first:
                 self.embedding = LanguageModelEmbedding(self.config, rows * layout.tp, 0, "none", tp_group=mesh.tp)
                 table = self.embedding.word_embeddings  # in generation, a rank's slice is not its rank in the group
                 table.vocab_start_index, table.vocab_end_index = start, start + rows
-            specs = TransformerBlockSubmodules([layer_spec(model, te) for _ in self._layers], RMSNorm)
-            self.decoder = TransformerBlock(
-                self.config, specs, pre_process=mesh.is_first, post_process=mesh.is_last, pg_collection=mesh.groups
-            )
+            self.blocks = [self._block(layers, te, decodes) for layers in self._chunks]
+            for chunk, block in enumerate(self.blocks):
+                self.add_module(f"decoder{chunk or ''}", block)
             if mesh.is_last:
                 self.output_layer = nn.Linear(model.hidden, 1 if weight_map.scalar_head else rows)
+        if layout.vpp > 1:  # only now, and for the schedule: Megatron's layers would refuse runs of unequal length
+            self.config.virtual_pipeline_model_parallel_size = layout.vpp
 
-        # The map decides which parameters exist: Megatron has one switch for several biases, for instance.
-        self._rules = {rule.parameter: rule for rule in weight_map.rules(layout, mesh.place.stage)}
+        self.holders = Holders(weight_map, layout, mesh.places)
+        self.rules = {rule.parameter: rule for rule in self.holders.rules(mesh.place.stage)}
+        self.pieces = weight_map.pieces(layout, mesh.place)
+        self.shapes = {name: torch.Size(rule.shape(layout)) for name, rule in self.rules.items()}
         self._filled: Counter[str] = Counter()  # elements that are no padding
-        for piece in weight_map.pieces(layout, mesh.place):
-            self._filled[piece.parameter] += (piece.stop - piece.start) * weight_map.tensors[piece.tensor].stride
-        self.shapes: dict[str, torch.Size] = {}
-        self._homes: dict[str, tuple[nn.Module, str]] = {}
-        for local_name, parameter in list(self.named_parameters()):
-            name = re.sub(r"(?<=layers\.)\d+", lambda index: str(self._layers[int(index[0])]), canonical(local_name))
+        for piece in self.pieces:
+            self._filled[piece.parameter] += volume(piece.box)
+        self._homes = self._find_homes()
+
+    def _block(self, layers: range, te: bool, decodes: bool) -> TransformerBlock:
+        model = self.source.architecture
+        block = TransformerBlock(
+            self.config,
+            TransformerBlockSubmodules([layer_spec(model, te) for _ in layers], RMSNorm),
+            pre_process=layers.start == 0,
+            post_process=layers.stop == model.layers,
+            pg_collection=self.mesh.groups,
+        )
+        for number, layer in zip(layers, block.layers, strict=True):
+            if model.latent:
+                layer.self_attention = LatentAttention(self.config, model, self.mesh, number)
+            if number in model.expert_layers:
+                layer.mlp = Mixture(self.config, model, self.mesh, number, decodes)
+                layer.register_forward_pre_hook(_hand_route_down, with_kwargs=True)
+        return block
+
+    def _find_homes(self) -> dict[str, tuple[nn.Module, str]]:
+        """The map decides which parameters exist: Megatron has one switch for several biases, for instance."""
+
+        def renumber(found: re.Match[str]) -> str:
+            return f"decoder.layers.{self._chunks[int(found[1] or 0)][int(found[2])]}" if found[2] else "decoder"
+
+        homes = {}
+        for local_name, tensor in [*self.named_parameters(), *self.named_buffers()]:
+            name = re.sub(r"^decoder(\d*)(?:\.layers\.(\d+))?", renumber, canonical(local_name))
             path, _, attribute = local_name.rpartition(".")
-            if name in self._rules:
-                self.shapes[name], self._homes[name] = parameter.shape, (self.get_submodule(path), attribute)
-            setattr(self.get_submodule(path), attribute, None)
+            if name in self.rules:
+                assert tensor.shape == self.shapes[name], name
+                homes[name] = self.get_submodule(path), attribute
+            if name in self.rules or isinstance(tensor, nn.Parameter):
+                setattr(self.get_submodule(path), attribute, None)
+        return {name: homes[name] for name in self.rules}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """This rank's parameters, by their names in the weight map."""
+        return {name: getattr(module, attribute) for name, (module, attribute) in self._homes.items()}
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """This rank's parameters, by their names in the weight map."""
-        return {name: getattr(module, attribute) for name, (module, attribute) in self._homes.items()}
+        """What this rank keeps of them: under FSDP, its part of each."""
+        return {name: kept_part(tensor) for name, tensor in self.tensors.items()}
 
     def blank(self, name: str) -> Tensor:
         """Room for a parameter, with its padding at zero."""
         make = torch.empty if self._filled[name] == self.shapes[name].numel() else torch.zeros
-        return make(self.shapes[name], dtype=self.dtype, device=world().device)
+        return make(self.shapes[name], dtype=self.dtype_of(name), device=world().device)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if self.rules[name].frozen else self.dtype
 
     def load(self, trainable: bool) -> None:
-        """Read this rank's slices, one at a time."""
-        weights = {name: self.blank(name) for name in self.shapes}
-        for piece in self.weight_map.pieces(self.mesh.layout, self.mesh.place):
-            stored = self.weight_map.tensors[piece.tensor]
-            values = self.source.read(piece.tensor, stored, piece.start, piece.stop)
-            weights[piece.parameter].narrow(stored.dim, piece.offset, piece.stop - piece.start).copy_(values)
-        self.adopt(weights, trainable)
+        self.adopt({name: self.blank(name) for name in self.shapes}, trainable)
+        self.read_source()
+
+    @torch.no_grad()
+    def read_source(self) -> None:
+        """Fill this rank's pieces, one at a time."""
+        weights = self.weights
+        for piece in self.pieces:
+            values = self.source.read(piece.tensor, self.weight_map.tensors[piece.tensor], piece.box)
+            piece.view(weights[piece.parameter]).copy_(values.to(self.dtype_of(piece.parameter)))
 
     def adopt(self, weights: Mapping[str, Tensor], trainable: bool = False) -> None:
         """Use these tensors as the parameters, without a copy, and tell Megatron how each is split."""
-        for name, (module, attribute) in self._homes.items():
-            parameter, rule = nn.Parameter(weights[name].detach(), trainable), self._rules[name]
-            tensor_parallel.set_tensor_model_parallel_attributes(parameter, rule.units is not None, rule.dim, 1)
-            # Inside the decoder, a replicated parameter sees only its rank's tokens; the scalar head sees them all.
-            vars(parameter)["sequence_parallel"] = rule.units is None and name.startswith("decoder.")
-            setattr(module, attribute, parameter)
+        layout = self.mesh.layout
+        for name, values in weights.items():
+            rule, tensor = self.rules[name], values.detach()
+            if not rule.frozen:
+                tensor = nn.Parameter(tensor, trainable)
+                tensor_parallel.set_tensor_model_parallel_attributes(tensor, rule.units is not None, rule.dim, 1)
+                # Inside the decoder, a replicated parameter sees only its rank's tokens; the scalar head sees them all.
+                vars(tensor)["sequence_parallel"] = rule.units is None and name.startswith("decoder.")
+                vars(tensor)["allreduce"] = not rule.experts or layout.ep == 1  # else fewer ranks have a copy
+            setattr(*self._homes[name], tensor)
         if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
             # Two copies, on the first and the last stage: their gradients are summed, and count once in the norm.
             vars(self.shared_embedding_or_output_weight()).update(shared_embedding=True, shared=self.post_process)
@@ -123,18 +176,33 @@ class Transformer(MegatronModule):
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
-    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
-        self.decoder.set_input_tensor(tensors[0])
+    @property
+    def capturable(self) -> bool:
+        """Whether decoding can do without the host. Before Hopper, PyTorch's grouped product asks it for the sizes."""
+        model = self.source.architecture
+        if not model.experts:
+            return True
+        return runs_grouped(self.dtype, model.hidden, model.experts.ffn) and torch.cuda.get_device_capability()[0] in (
+            9,
+            10,
+        )
 
     def packed_attention(self, segments: list[Segment]) -> Attend:
-        return packed_attention(segments, world().device, self.dtype, self.source.architecture.head_dim)
+        attend = packed_attention(segments, world().device, self.dtype, self.source.architecture.head_dim)
+        return across_context(attend, self.mesh.cp)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, read_at: Tensor | None = None) -> Tensor:
-        """This stage's hidden states. The last stage gives `[len(read_at), hidden]`, for the head."""
-        hidden = self.embedding(tokens[None], None) if self.pre_process else None
-        inputs = AttentionInputs(qkv_format="thd", angles=self.rotary.angles(positions), attend=attend)
-        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=inputs)
-        if not self.post_process:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, read_at: Tensor | None = None, chunk: int = 0, **inputs: Any
+    ) -> Tensor:
+        """A run of layers' hidden states. The model's last gives `[len(read_at), hidden]`, for the head.
+
+        `inputs` are those of `LayerInputs`.
+        """
+        block = self.blocks[chunk]
+        hidden = self.embedding(tokens[None], None) if block.pre_process else None
+        passed = LayerInputs(qkv_format="thd", angles=self.rotary.angles(positions), **inputs)
+        hidden = block(hidden, attention_mask=None, packed_seq_params=passed)
+        if not block.post_process:
             return hidden
         partial_grads = not self.weight_map.scalar_head  # each rank has only a part of the language-model head
         if self.config.sequence_parallel:
@@ -147,3 +215,12 @@ class Transformer(MegatronModule):
         """The scalar head's output, `[tokens, 1]` in fp32."""
         bias = self.output_layer.bias
         return F.linear(hidden.float(), self.head_weight.float(), None if bias is None else bias.float())
+
+
+def kept_part(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _hand_route_down(layer: Any, arguments: object, options: dict[str, Any]) -> None:
+    """Megatron gives an MLP nothing but the hidden states. This also runs when a layer is recomputed."""
+    layer.mlp.route = options["packed_seq_params"].route

@@ -1,44 +1,23 @@
-"""Which slice of which Hugging Face tensor each piece of a Megatron parameter holds.
+"""Which box of which Hugging Face tensor each piece of a Megatron parameter holds.
 
-Loading, export and resharding all derive from this map. A tensor is only ever cut along one dimension, so a slice is
-an interval. Where TP does not divide a size, the last ranks' parameters have room that no piece fills. It holds zeros,
-gets no gradient, and so stays zero. Attention is padded by whole KV groups for that reason: a zero query head beside
-live keys and values would put out their mean, and start to learn.
+Loading, export, checkpoints, resharding and the planner all derive from this map. Where the ranks do not divide a size,
+the last ones' parameters have room that no piece fills. It holds zeros, gets no gradient, and so stays zero. Attention
+is padded by whole KV groups for that reason: a zero query head beside live keys and values would put out their mean,
+and start to learn.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
-from megarlhf.models.architecture import Architecture
-from megarlhf.parallel.layout import Layout, Place
+from megarlhf.models.architecture import Architecture, Experts, Latent
+from megarlhf.models.pieces import Box, Piece, Shape
+from megarlhf.parallel.layout import Layout, Place, share
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-Shape = tuple[int, ...]
-
-
-class Piece(NamedTuple):
-    """`tensor[start:stop]` lies in `parameter` from `offset` on, along the tensor's `dim`."""
-
-    tensor: str
-    start: int
-    stop: int
-    parameter: str
-    offset: int
-
-
-class Stored(NamedTuple):
-    """A Hugging Face tensor's shape, and the dimension along which it is cut."""
-
-    shape: Shape
-    dim: int
-
-    @property
-    def stride(self) -> int:
-        """Elements in a slice of length one."""
-        return math.prod(self.shape) // self.shape[self.dim]
 
 
 class ScalarHead(NamedTuple):
@@ -48,18 +27,49 @@ class ScalarHead(NamedTuple):
     bias: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """One Megatron parameter, and the tensors that it is made of."""
 
     parameter: str
     tensors: dict[str, Shape]
     layer: int  # it lives on this layer's stage
-    units: int | None = None  # TP deals out so many units: KV groups, MLP columns or rows. None is replicated.
+    units: int | None = None  # dealt out to the ranks: KV groups, MLP columns, rows or experts. None is replicated.
     dim: int = 0
     interleaved: bool = False  # the tensors take turns unit by unit; else a rank's share of each follows the last
+    experts: bool = False  # a unit is an expert's whole tensors, and they go to the ranks of TP and EP
+    frozen: bool = False  # it has no gradient, is fp32 in any model, and is never cut
 
-    def pieces(self, tp: int, shard: int) -> Iterator[Piece]:
+    def shape(self, layout: Layout) -> Shape:
+        """Of the parameter that a rank computes with."""
+        shape, ranks = list(self._joined), layout.tp * layout.ep if self.experts else layout.tp
+        if self.units:
+            shape[self.dim] = shape[self.dim] // self.units * share(self.units, ranks)
+        return tuple(shape)
+
+    def kept(self, layout: Layout, place: Place) -> Box:
+        """The part of that which it keeps. FSDP deals the rows out as `torch.chunk` does."""
+        rows, *rest = map(range, self.shape(layout))
+        if place.parts > 1 and not self.frozen:
+            together = layout.ep if self.experts else 1
+            each = share(len(rows), place.parts // together)
+            rows = rows[place.copy // together * each :][:each]
+        return (rows, *rest)
+
+    def pieces(self, layout: Layout, place: Place) -> list[Piece]:
+        pieces = list(self._of_experts(layout, place) if self.experts else self._of_slice(layout.tp, place.shard))
+        if place.parts == 1:
+            return pieces
+        region = self.kept(layout, place)
+        return [part for piece in pieces if (part := piece.within(region))]
+
+    @cached_property
+    def _joined(self) -> Shape:
+        shape = list(next(iter(self.tensors.values())))
+        shape[self.dim] = sum(own[self.dim] for own in self.tensors.values())
+        return tuple(shape)
+
+    def _of_slice(self, tp: int, shard: int) -> Iterator[Piece]:
         units = self.units or 1
         room = share(units, tp)
         first = shard * room if self.units else 0
@@ -67,9 +77,18 @@ class Rule:
         step, offset = 1 if self.interleaved else room, 0
         for unit in range(first, last, step):
             for name, shape in self.tensors.items():
-                width = shape[self.dim] // units
-                yield Piece(name, unit * width, min(unit + step, last) * width, self.parameter, offset)
+                width, box, corner = shape[self.dim] // units, list(map(range, shape)), [0] * len(shape)
+                box[self.dim], corner[self.dim] = range(unit * width, min(unit + step, last) * width), offset
+                yield Piece(name, tuple(box), self.parameter, tuple(corner))
                 offset += step * width
+
+    def _of_experts(self, layout: Layout, place: Place) -> Iterator[Piece]:
+        assert self.units
+        room = share(self.units, layout.tp * layout.ep) * len(self.tensors) // self.units
+        for at, (name, shape) in enumerate(
+            islice(self.tensors.items(), place.expert * room, (place.expert + 1) * room)
+        ):
+            yield Piece(name, tuple(map(range, shape)), self.parameter, (at * shape[0], 0))
 
 
 def canonical(parameter: str) -> str:
@@ -78,38 +97,46 @@ def canonical(parameter: str) -> str:
     return parameter.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
 
 
-def share(units: int, tp: int) -> int:
-    """The units that each TP rank has room for."""
-    return math.ceil(units / tp)
-
-
 class WeightMap:
     """The map of a language model or, given a `ScalarHead`, of a critic or reward model."""
 
     def __init__(self, architecture: Architecture, scalar_head: ScalarHead | None = None) -> None:
         self.architecture, self.scalar_head = architecture, scalar_head
+        self.tied = architecture.tied and not scalar_head
         self._rules = list(_rules(architecture, scalar_head))
-        self.tensors = {name: Stored(shape, rule.dim) for rule in self._rules for name, shape in rule.tensors.items()}
-        self.elements = sum(math.prod(stored.shape) for stored in self.tensors.values())
+        self.tensors = {name: shape for rule in self._rules for name, shape in rule.tensors.items()}
+        self.frozen = {name for rule in self._rules if rule.frozen for name in rule.tensors}
+        self.cut_by_columns = {name for rule in self._rules if rule.dim for name in rule.tensors}
+        self.elements = sum(map(math.prod, self.tensors.values()))
 
     def rules(self, layout: Layout, stage: int) -> list[Rule]:
         """The parameters of a stage."""
-        layers = layout.layers(self.architecture.layers, stage)
+        layers = set(layout.layers(self.architecture.layers, stage))
         rules = [rule for rule in self._rules if rule.layer in layers]
-        if self.architecture.tied and layout.pp == 1:  # the head is the embedding itself, not a second copy
-            return [rule for rule in rules if rule.parameter != "output_layer.weight" or self.scalar_head]
+        if self.tied and layout.pp == 1:  # the head is the embedding itself, not a second copy
+            return [rule for rule in rules if rule.parameter != "output_layer.weight"]
         return rules
 
     def pieces(self, layout: Layout, place: Place) -> list[Piece]:
         """All that one rank holds."""
-        return [piece for rule in self.rules(layout, place.stage) for piece in rule.pieces(layout.tp, place.shard)]
+        return [piece for rule in self.rules(layout, place.stage) for piece in rule.pieces(layout, place)]
+
+    @cached_property
+    def active_elements(self) -> int:
+        """The weights that a token is multiplied with, between the embedding and a language model's head."""
+        model = self.architecture
+        tables = model.embedding_rows * model.hidden * sum(name in self.tensors for name in (EMBEDDING, LM_HEAD))
+        if not (experts := model.experts):
+            return self.elements - tables
+        idle = len(experts.layers) * (experts.count - experts.active) * 3 * experts.ffn * model.hidden
+        return self.elements - tables - idle
 
 
 def _rules(model: Architecture, scalar_head: ScalarHead | None) -> Iterator[Rule]:
     table, last = (model.embedding_rows, model.hidden), model.layers - 1
     yield Rule("embedding.word_embeddings.weight", {EMBEDDING: table}, 0, model.embedding_rows)
     for layer in range(model.layers):
-        yield from _layer_rules(model, layer)
+        yield from _Layer(model, layer).rules()
     yield Rule("decoder.final_layernorm.weight", {"model.norm.weight": (model.hidden,)}, last)
     if scalar_head is None:
         yield Rule("output_layer.weight", {EMBEDDING if model.tied else LM_HEAD: table}, last, model.embedding_rows)
@@ -119,31 +146,79 @@ def _rules(model: Architecture, scalar_head: ScalarHead | None) -> Iterator[Rule
             yield Rule("output_layer.bias", {f"{scalar_head.name}.bias": (1,)}, last)
 
 
-def _layer_rules(model: Architecture, layer: int) -> Iterator[Rule]:
-    ours, theirs = f"decoder.layers.{layer}.", f"model.layers.{layer}."
+class _Layer:
+    def __init__(self, model: Architecture, number: int) -> None:
+        self._model, self._number, self._hidden = model, number, model.hidden
 
-    def norm(parameter: str, tensor: str, size: int) -> Rule:
-        return Rule(f"{ours}{parameter}.weight", {f"{theirs}{tensor}.weight": (size,)}, layer)
+    def rules(self) -> Iterator[Rule]:
+        model = self._model
+        yield self._whole("input_layernorm", "input_layernorm", model.hidden)
+        yield from self._latent_attention(model.latent) if model.latent else self._attention()
+        yield self._whole("pre_mlp_layernorm", "post_attention_layernorm", model.hidden)
+        if model.experts and self._number in model.experts.layers:
+            yield from self._mixture(model.experts)
+        else:
+            yield from self._mlp("mlp", model.ffn, model.mlp_bias)
 
-    def column(parameter: str, rows: dict[str, int], units: int, bias: bool, interleaved: bool) -> Iterator[Rule]:
-        for kind, inputs in [("weight", (model.hidden,))] + [("bias", ())] * bias:
-            tensors = {f"{theirs}{name}.{kind}": (size, *inputs) for name, size in rows.items()}
-            yield Rule(f"{ours}{parameter}.{kind}", tensors, layer, units, interleaved=interleaved)
+    def _attention(self) -> Iterator[Rule]:
+        model = self._model
+        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        for rule in self._column("self_attention.linear_qkv", qkv, model.hidden, model.kv_heads, model.qkv_bias):
+            yield replace(rule, interleaved=True)
+        if model.qk_norm:
+            yield self._whole("self_attention.q_layernorm", "self_attn.q_norm", model.head_dim)
+            yield self._whole("self_attention.k_layernorm", "self_attn.k_norm", model.head_dim)
+        yield from self._row(
+            "self_attention.linear_proj", "self_attn.o_proj", queries, model.kv_heads, model.output_bias
+        )
 
-    def row(parameter: str, tensor: str, inputs: int, units: int, bias: bool) -> Iterator[Rule]:
-        yield Rule(f"{ours}{parameter}.weight", {f"{theirs}{tensor}.weight": (model.hidden, inputs)}, layer, units, 1)
+    def _latent_attention(self, latent: Latent) -> Iterator[Rule]:
+        ours, theirs, heads, hidden = "self_attention.", "self_attn.", self._model.heads, self._hidden
+        if latent.query_rank:
+            yield self._whole(f"{ours}query_down", f"{theirs}q_a_proj", latent.query_rank, hidden)
+            yield self._whole(f"{ours}query_norm", f"{theirs}q_a_layernorm", latent.query_rank)
+        queries = {
+            theirs + ("q_b_proj" if latent.query_rank else "q_proj"): heads * (latent.plain_dim + latent.rotary_dim)
+        }
+        yield from self._column(f"{ours}query_up", queries, latent.query_rank or hidden, heads)
+        yield self._whole(f"{ours}latent_down", f"{theirs}kv_a_proj_with_mqa", latent.rank + latent.rotary_dim, hidden)
+        yield self._whole(f"{ours}latent_norm", f"{theirs}kv_a_layernorm", latent.rank)
+        keys_and_values = {f"{theirs}kv_b_proj": heads * (latent.plain_dim + latent.value_dim)}
+        yield from self._column(f"{ours}latent_up", keys_and_values, latent.rank, heads)
+        yield from self._row(f"{ours}linear_proj", f"{theirs}o_proj", heads * latent.value_dim, heads)
+
+    def _mlp(self, name: str, ffn: int, bias: bool = False) -> Iterator[Rule]:
+        gate_up = {f"{name}.gate_proj": ffn, f"{name}.up_proj": ffn}
+        yield from self._column(f"{name}.linear_fc1", gate_up, self._hidden, ffn, bias)
+        yield from self._row(f"{name}.linear_fc2", f"{name}.down_proj", ffn, ffn, bias)
+
+    def _mixture(self, experts: Experts) -> Iterator[Rule]:
+        yield self._whole("mlp.router", "mlp.gate", experts.count, self._hidden)
+        if experts.sigmoid:
+            bias = self._rule("mlp.router.bias", {"mlp.gate.e_score_correction_bias": (experts.count,)})
+            yield replace(bias, frozen=True)
+        wide = (experts.ffn, self._hidden)
+        for parameter, names, shape in (("gate_up", ("gate", "up"), wide), ("down", ("down",), wide[::-1])):
+            tensors = {f"mlp.experts.{n}.{name}_proj.weight": shape for n in range(experts.count) for name in names}
+            yield replace(self._rule(f"mlp.experts.{parameter}", tensors, experts.count), experts=True)
+        if experts.shared_ffn:
+            yield from self._mlp("mlp.shared_experts", experts.shared_ffn)
+
+    def _whole(self, module: str, tensor: str, *shape: int) -> Rule:
+        return self._rule(f"{module}.weight", {f"{tensor}.weight": shape})
+
+    def _column(self, module: str, rows: dict[str, int], inputs: int, units: int, bias: bool = False) -> Iterator[Rule]:
+        for kind, rest in [("weight", (inputs,))] + [("bias", ())] * bias:
+            yield self._rule(
+                f"{module}.{kind}", {f"{name}.{kind}": (size, *rest) for name, size in rows.items()}, units
+            )
+
+    def _row(self, module: str, tensor: str, inputs: int, units: int, bias: bool = False) -> Iterator[Rule]:
+        yield replace(self._rule(f"{module}.weight", {f"{tensor}.weight": (self._hidden, inputs)}, units), dim=1)
         if bias:
-            yield Rule(f"{ours}{parameter}.bias", {f"{theirs}{tensor}.bias": (model.hidden,)}, layer)
+            yield self._rule(f"{module}.bias", {f"{tensor}.bias": (self._hidden,)})
 
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    gate_up = {"mlp.gate_proj": model.ffn, "mlp.up_proj": model.ffn}
-    yield norm("input_layernorm", "input_layernorm", model.hidden)
-    yield from column("self_attention.linear_qkv", qkv, model.kv_heads, model.qkv_bias, interleaved=True)
-    if model.qk_norm:
-        yield norm("self_attention.q_layernorm", "self_attn.q_norm", model.head_dim)
-        yield norm("self_attention.k_layernorm", "self_attn.k_norm", model.head_dim)
-    yield from row("self_attention.linear_proj", "self_attn.o_proj", queries, model.kv_heads, model.output_bias)
-    yield norm("pre_mlp_layernorm", "post_attention_layernorm", model.hidden)
-    yield from column("mlp.linear_fc1", gate_up, model.ffn, model.mlp_bias, interleaved=False)
-    yield from row("mlp.linear_fc2", "mlp.down_proj", model.ffn, model.ffn, model.mlp_bias)
+    def _rule(self, parameter: str, tensors: Mapping[str, Shape], units: int | None = None) -> Rule:
+        named = {f"model.layers.{self._number}.{name}": shape for name, shape in tensors.items()}
+        return Rule(f"decoder.layers.{self._number}.{parameter}", named, self._number, units)

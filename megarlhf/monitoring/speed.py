@@ -12,7 +12,7 @@ import torch
 from megarlhf.data.group import Group
 from megarlhf.engine.packing import shared_start
 from megarlhf.models.linear import project
-from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, WeightMap
+from megarlhf.models.weight_map import WeightMap
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 
@@ -42,7 +42,6 @@ def forward_flops(weights: WeightMap, groups: Sequence[Group]) -> int:
     """What one forward pass needs: each prompt once, and once the start that all share. Padding does not count."""
     model = weights.architecture
     table = model.embedding_rows * model.hidden
-    body = weights.elements - table * sum(name in weights.tensors for name in (EMBEDDING, LM_HEAD))
     shared, others = len(shared_start([group.prompt for group in groups])), len(groups) - 1
     tokens, predicted, pairs = -others * shared, 0, -others * shared * (shared + 1) // 2
     for group in groups:
@@ -51,7 +50,7 @@ def forward_flops(weights: WeightMap, groups: Sequence[Group]) -> int:
         predicted += sum(fed) + len(fed)
         pairs += prompt * (prompt + 1) // 2 + sum(prompt * length + length * (length + 1) // 2 for length in fed)
     head = 0 if weights.scalar_head else table * predicted
-    return 2 * (body * tokens + head + 2 * model.layers * model.heads * model.head_dim * pairs)
+    return 2 * (weights.active_elements * tokens + head + model.products_per_pair * pairs)
 
 
 @cache

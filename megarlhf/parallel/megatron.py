@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
+from megatron.core import optimizer, parallel_state
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random
 
@@ -44,6 +44,21 @@ def typed_as_cuda(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     finally:
         for parameter in on_cpu:
             del vars(parameter)["type"]
+
+
+@contextmanager
+def unaligned_parameter_groups() -> Iterator[None]:
+    """Megatron's optimizer aligns them over all ranks of the job, which only its own checkpoints need."""
+
+    def gather(everyones: list[Any], mine: Any) -> None:
+        everyones[:] = [mine]
+
+    before = optimizer.torch
+    optimizer.torch = _StandIn(before, distributed=_StandIn(torch.distributed, all_gather_object=gather))
+    try:
+        yield
+    finally:
+        optimizer.torch = before
 
 
 class _StandIn:

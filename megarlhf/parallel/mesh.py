@@ -9,48 +9,54 @@ import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megarlhf.parallel.layout import Layout, Place
+from megarlhf.parallel.team import Team
 from megarlhf.parallel.world import TIMEOUT, world
 
 
 class Mesh:
-    """A layout on the job's ranks. All ranks must build their meshes in the same order."""
+    """A layout on a team's ranks. All ranks of the job build every mesh, in the same order; only members use it."""
 
-    def __init__(self, layout: Layout, places: list[Place] | None = None) -> None:
-        self.layout = layout
-        self.places = places or layout.places(world().size)
-        self.place = self.places[world().rank]
-        self.replicas = world().size // (layout.tp * layout.pp)
+    def __init__(self, layout: Layout, team: Team | None = None, places: list[Place] | None = None) -> None:
+        self.layout, self.team = layout, team or Team()
+        self.places = places or layout.places(len(self.team.ranks))
+        self.rank = self.team.ranks.index(world().rank) if self.team.here else 0
+        self.place = self.places[self.rank]
+        self.replicas = layout.replicas(len(self.places))
         self.is_first = self.place.stage == 0
         self.is_last = self.place.stage == layout.pp - 1
-        self.reports = self.is_last and self.place.shard == 0  # true on one rank of each replica
+        self.reports = self.is_last and self.place.shard == self.place.context == 0  # on one rank of each replica
 
-        self.tp = self._group(lambda place: (place.stage, place.replica))
-        self.pp = self._group(lambda place: (place.shard, place.replica))
-        self.dp = self._group(lambda place: (place.shard, place.stage))
-        self.replica = self._group(lambda place: place.replica)
-        ends = self._group(lambda place: (place.shard, place.replica, place.stage % max(layout.pp - 1, 1)))
-        alone = self._group(lambda place: place)
+        self.all = self._group(lambda place: None)
+        self.tp = self._group(lambda place: (place.stage, place.copy))
+        self.pp = self._group(lambda place: (place.shard, place.copy))
+        self.cp = self._group(lambda place: (place.shard, place.stage, place.replica))
+        self.dp = self._group(lambda place: (place.shard, place.stage))  # with the ranks of CP
+        self.ep = self._group(lambda place: (place.shard, place.stage, place.copy // layout.ep))
+        self.experts = self._group(lambda place: (place.stage, place.copy // layout.ep))  # they hold each expert once
+        self.expert_dp = self._group(lambda place: (place.shard, place.stage, place.copy % layout.ep))
+        ends = self._group(lambda place: (place.shard, place.copy, place.stage % max(layout.pp - 1, 1)))
+        alone, whole_model = self._group(lambda place: place), self._group(lambda place: place.copy)
         self.groups = ProcessGroupCollection(
             tp=self.tp,
             pp=self.pp,
             dp=self.dp,
             dp_cp=self.dp,
-            mp=self.replica,
+            mp=whole_model,
             embd=ends if self.is_first or self.is_last else None,
             pos_embd=None,
-            cp=alone,
+            cp=alone,  # our layers spread rows and experts themselves; to Megatron, both are data parallelism
             ep=alone,
-            expt_dp=self.dp,
-            tp_ep_pp=self.replica,
-            intra_dist_opt=self._group(lambda place: None),
+            expt_dp=self.expert_dp,
+            tp_ep_pp=whole_model,
+            intra_dist_opt=self.all,
         )
-        # NCCL wants every rank of a group in its first call, and the pipeline's sends involve only two.
-        dist.all_reduce(torch.zeros(1, device=world().device), group=self.pp)
+        if self.team.here:  # NCCL wants every rank of a group in its first call, and a pipeline's sends involve two
+            dist.all_reduce(torch.zeros(1, device=world().device), group=self.pp)
 
     def _group(self, key: Callable[[Place], Hashable]) -> dist.ProcessGroup:
         """Part the ranks into groups of equal key, and return this rank's."""
         members = defaultdict(list)
-        for rank, place in enumerate(self.places):
+        for rank, place in zip(self.team.ranks, self.places, strict=True):
             members[key(place)].append(rank)
         return {name: _process_group(tuple(ranks)) for name, ranks in members.items()}[key(self.place)]
 
@@ -61,6 +67,14 @@ class Mesh:
         parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.layout.tp)]
         dist.all_gather(parts, tensor.contiguous(), group=self.tp)
         return torch.stack(parts)
+
+    def in_step(self, *sizes: int) -> list[int]:
+        """The largest of each among the replicas that share experts. In generation, they run every pass together."""
+        if self.layout.ep == 1:
+            return list(sizes)
+        largest = torch.tensor(sizes, device=world().device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.ep)
+        return largest.tolist()
 
 
 @cache

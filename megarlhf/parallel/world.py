@@ -5,7 +5,9 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -86,8 +88,29 @@ class World:
         return getattr(torch, name)
 
 
-@cache
+_narrowed: ContextVar[World | None] = ContextVar("narrowed", default=None)
+
+
 def world() -> World:
+    """The job or, during a team's work, that team."""
+    return _narrowed.get() or _join()
+
+
+@contextmanager
+def narrowed_to(team: World) -> Iterator[None]:
+    token = _narrowed.set(team)
+    try:
+        yield
+    finally:
+        _narrowed.reset(token)
+
+
+def host_group(device: torch.device, ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
+    return dist.new_group(ranks, backend="gloo" if device.type == "cuda" else None, timeout=TIMEOUT)
+
+
+@cache
+def _join() -> World:
     """Join the job that torchrun started, or the one that the caller set up; alone, form a job of one."""
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap counts on the order of launch
@@ -107,8 +130,7 @@ def world() -> World:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=TIMEOUT, store=rendezvous.store(), rank=rank, world_size=size)
         atexit.register(_leave)
-    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
-    return World(dist.get_rank(), dist.get_world_size(), local_size, device, host_group)
+    return World(dist.get_rank(), dist.get_world_size(), local_size, device, host_group(device))
 
 
 def reuse_freed_memory() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +12,18 @@ from torch import Tensor
 from megarlhf.data.examples import Example, Prompt
 from megarlhf.errors import UserError, about
 from megarlhf.parallel.activity import activity
+from megarlhf.parallel.team import Team
 from megarlhf.parallel.world import world
 from megarlhf.rewards.function import FunctionScorer
 from megarlhf.rewards.managers import AbstractRewardManager, RankingManager, ResponseGroup, SumManager
 from megarlhf.rewards.user_code import Result, as_result
 
-# Every rank calls it with the same prompts and response texts.
-Scorer = Callable[[Sequence[tuple[Prompt, str]]], list[Result]]
+
+class PlacedScorer(NamedTuple):
+    """Every rank of the team calls `score`, with the same prompts and response texts."""
+
+    team: Team
+    score: Callable[[Sequence[tuple[Prompt, str]]], list[Result]]
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,12 @@ class Scored:
 
 
 class Rewards:
-    def __init__(self, manager: AbstractRewardManager, function: FunctionScorer | None, model: Scorer | None) -> None:
+    def __init__(
+        self, manager: AbstractRewardManager, function: FunctionScorer | None, model: PlacedScorer | None
+    ) -> None:
         self._manager, self._function, self._model = manager, function, model
         self._rivals: list[str] = []
+        self._begun: Callable[[], list[Result]] | None = None
 
     @property
     def needs_baseline(self) -> bool:
@@ -38,9 +46,11 @@ class Rewards:
         return isinstance(self._manager, RankingManager) and not (self._function or self._model)
 
     def begin(self, examples: Sequence[Example]) -> None:
-        """Start on what needs no device. The next call must be `score`, with the same examples."""
+        """Start on what needs no device, or has its own. The next call must be `score`, with the same examples."""
         if self._function:
             self._function.begin(_samples(examples))
+        if self._model:
+            self._begun = _begin_model(self._model, _samples(examples))
 
     def score(self, examples: Sequence[Example]) -> Scored:
         return self._score(examples, lambda number, group: self._manager.score(group))
@@ -63,13 +73,8 @@ class Rewards:
         sources = {}
         if self._function:
             sources["function"] = self._function(samples)
-        if self._model:  # equal texts are scored once, or rounding would rank one above the other
-            distinct = {(id(prompt), text): (prompt, text) for prompt, text in samples}
-            results = dict(zip(distinct, self._model(list(distinct.values())), strict=True))
-            who = "reward.model.path"
-            sources["model"] = world().together(
-                lambda: [as_result(results[id(prompt), text], who, prompt.origin, text) for prompt, text in samples]
-            )
+        if self._model:
+            sources["model"], self._begun = (self._begun or _begin_model(self._model, samples))(), None
         scores = {name: (result["score"] for result in results) for name, results in sources.items()}
         groups = [
             _describe(example, {name: list(islice(rest, len(example.texts))) for name, rest in scores.items()})
@@ -90,6 +95,20 @@ class Rewards:
         if self._function:
             metrics |= {f"reward_function/{name}": count for name, count in self._function.counts.items()}
         return Scored(torch.tensor([result["score"] for result in final], dtype=torch.float64), metrics)
+
+
+def _begin_model(model: PlacedScorer, samples: list[tuple[Prompt, str]]) -> Callable[[], list[Result]]:
+    """Equal texts are scored once, or rounding would rank one above the other."""
+    distinct = {(id(prompt), text): (prompt, text) for prompt, text in samples}
+    pending = model.team.begin(lambda: model.score(list(distinct.values())))
+
+    def finish() -> list[Result]:
+        results, who = dict(zip(distinct, pending(), strict=True)), "reward.model.path"
+        return world().together(
+            lambda: [as_result(results[id(prompt), text], who, prompt.origin, text) for prompt, text in samples]
+        )
+
+    return finish
 
 
 def _samples(examples: Sequence[Example]) -> list[tuple[Prompt, str]]:

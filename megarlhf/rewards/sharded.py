@@ -28,7 +28,7 @@ class ShardedScorer:
     """It reads text through the model's own tokenizer, and so scores as Transformers' classifier does."""
 
     def __init__(self, role: RewardModel) -> None:
-        self._role, self._packer, self._source = role, role.packer, role.model.source
+        self._role, self._packer, self._source = role, role.packer, role.source
         self._limit = min(self._source.tokenizer.model_max_length, self._source.config.max_position_embeddings)
 
     def __call__(self, samples: Sequence[tuple[Prompt, str]]) -> list[Result]:

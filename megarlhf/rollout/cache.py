@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from megarlhf.engine.packing import Row
 from megarlhf.models.attention import Attend
 from megarlhf.models.kernels import kernels
 from megarlhf.models.transformer import Transformer
-from megarlhf.models.weight_map import share
+from megarlhf.parallel.layout import share
 from megarlhf.parallel.world import world
 from megarlhf.rollout.scheduler import PAGE, Request, Sample
 from megarlhf.rollout.sparse import SparseAttention
@@ -44,7 +44,8 @@ class Cursors(NamedTuple):
 
 def _shape(model: Transformer, pages: int) -> tuple[int, ...]:
     sizes = model.source.architecture
-    return sizes.layers, 2, share(sizes.kv_heads, model.mesh.layout.tp), pages, PAGE, sizes.head_dim
+    kinds, heads, width = sizes.cached(model.mesh.layout.tp)
+    return sizes.layers, kinds, heads, pages, PAGE, width
 
 
 def page_bytes(model: Transformer) -> int:
@@ -52,13 +53,19 @@ def page_bytes(model: Transformer) -> int:
 
 
 class PagedCache:
-    def __init__(self, model: Transformer, pages: int) -> None:
+    """With `keeps_routes`, it also notes each token's experts, slot by slot."""
+
+    def __init__(self, model: Transformer, pages: int, keeps_routes: bool = False) -> None:
         self._model, self.spare_page = model, pages  # the rows that only fill up a batch write there
         # Zeros, because masked slots are still multiplied by their weight of zero and must not be NaN.
         self._store = torch.zeros(_shape(model, pages + 1), dtype=model.dtype, device=world().device)
+        self._routes = None
+        if keeps_routes and (experts := model.source.architecture.experts):
+            shape = len(experts.layers), (pages + 1) * PAGE, experts.active
+            self._routes = self._store.new_zeros(shape, dtype=torch.uint8 if experts.count <= 256 else torch.int16)
 
-    def prefill(self, work: Mapping[Request, list[Sample]]) -> None:
-        """Run the prompts, and what their samples had written, as one packed row."""
+    def prefill(self, work: Mapping[Request, list[Sample]]) -> bool:
+        """Run the prompts, and what their samples had written, as one packed row. Returns whether a pass was run."""
         row, places, slots = Row.starting([request.prompt[:-1] for request in work]), [], []
         for request, samples in work.items():
             prompt = row.add_prompt(request.prompt[:-1])
@@ -67,30 +74,54 @@ class PagedCache:
             for sample in samples:
                 places += row.add_response([request.prompt[-1], *sample.tokens[:-1]], prompt)
                 slots += _slots(sample.pages, len(sample.tokens))
-        tokens, positions, source, target = (_put(values) for values in (row.tokens, row.positions, places, slots))
-        attend = self._model.packed_attention(row.segments)
-
-        def write_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            self._write(layer, target, key[source], value[source])
-            return attend(layer, query, key, value)
-
-        self._model(tokens, positions, write_and_attend)
+        (length,) = self._model.mesh.in_step(len(row.tokens))
+        if length:
+            row.append([0] * (length - len(row.tokens)))
+            tokens, positions, source, target = (_put(values) for values in (row.tokens, row.positions, places, slots))
+            self._model(
+                tokens, positions, attend=self._model.packed_attention(row.segments), **self._keepers(source, target)
+            )
+        return bool(length)
 
     def decode(self, cursors: Cursors) -> Tensor:
         """Feed each row its token, and return the hidden states. Nothing here depends on a value in host memory."""
         tokens, prefilled, fed, table = cursors
         slots = table.gather(1, (cursors.own_start() + fed)[:, None] // PAGE)[:, 0] * PAGE + fed % PAGE
         attend = self._paged(cursors) if kernels().paged_attention else self._gathered(cursors)
-
-        def write_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            self._write(layer, slots, key, value)
-            return attend(layer, query, key, value)
-
         with sdpa_kernel(_KERNELS):
-            return self._model(tokens, prefilled + fed, write_and_attend)
+            return self._model(
+                tokens, prefilled + fed, attend=attend, from_cache=True, **self._keepers(slice(None), slots)
+            )
 
-    def _write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        self._store[layer].flatten(2, 3).index_copy_(2, slots, torch.stack([key, value]).transpose(1, 2))
+    def _keepers(self, source: Tensor | slice, slots: Tensor) -> dict[str, Any]:
+        """What writes the tokens at `source` to `slots`."""
+        sharing, routes = self._model.mesh.ep, self._routes
+
+        def keep(layer: int, *kinds: Tensor) -> None:
+            self._store[layer].flatten(2, 3).index_copy_(2, slots, torch.stack(kinds)[:, source].transpose(1, 2))
+
+        def route(layer: int, scores: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+            assert routes is not None
+            routes[layer].index_copy_(0, slots, chosen.chunk(sharing.size())[sharing.rank()][source].to(routes.dtype))
+            return scores, chosen
+
+        return {"keep": keep, "route": None if routes is None else route}
+
+    def read_routes(self, samples: list[Sample]) -> None:
+        """Give samples that have ended the experts of the tokens that were fed for them, `[tokens, layers, active]`.
+
+        A prompt's come with its first sample, up to its last token, which every sample feeds anew.
+        """
+        if self._routes is None or not samples:
+            return
+        slots = [
+            _slots(sample.request.pages, sample.request.prefilled * (sample.number == 0))
+            + _slots(sample.pages, len(sample.tokens))
+            for sample in samples
+        ]
+        routes = self._routes[:, _put([slot for own in slots for slot in own])].transpose(0, 1).cpu()
+        for sample, own in zip(samples, routes.split(list(map(len, slots))), strict=True):
+            sample.routes = own.numpy()
 
     def _paged(self, cursors: Cursors) -> Attend:
         return self._by_triton(cursors) if self._store.is_cuda else self._by_sparse_products(cursors)
@@ -100,14 +131,16 @@ class PagedCache:
             return self._gathered(cursors)
         sizes, (kv_heads, pages) = self._model.source.architecture, self._store.shape[2:4]
         slots = (cursors.table[:, :, None] * PAGE + torch.arange(PAGE)).flatten(1)
-        heads = kv_heads * sizes.heads // sizes.kv_heads
+        heads = share(sizes.kv_heads, self._model.mesh.layout.tp) * sizes.heads // sizes.kv_heads
         attend = SparseAttention(slots, cursors.visible(), heads, kv_heads, pages * PAGE)
         return lambda layer, query, key, value: attend(query, self._store[layer])
 
     def _by_triton(self, cursors: Cursors) -> Attend:
         from megarlhf.rollout.paged import paged_attention  # it imports Triton
 
-        return lambda layer, query, key, value: paged_attention(query, self._store[layer], *cursors[1:])
+        latent = self._model.source.architecture.latent
+        keys_only = latent.rotary_dim if latent else 0
+        return lambda layer, query, key, value: paged_attention(query, self._store[layer], *cursors[1:], keys_only)
 
     def _gathered(self, cursors: Cursors) -> Attend:
         """The plain way: copy each row's pages together, and mask what is not in use."""
@@ -116,7 +149,8 @@ class PagedCache:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             # Each KV head is a batch entry, each sample a head, and the query heads that share keys a sequence.
-            keys, values = self._store[layer].index_select(2, pages).unflatten(2, table.shape).flatten(3, 4)
+            kinds = self._store[layer].index_select(2, pages).unflatten(2, table.shape).flatten(3, 4)
+            keys, values = kinds[0], kinds[-1]
             grouped = query.unflatten(1, (len(keys), -1)).transpose(0, 1)
             return F.scaled_dot_product_attention(grouped, keys, values, mask).transpose(0, 1).flatten(1, 2)
 

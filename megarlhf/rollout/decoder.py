@@ -37,8 +37,14 @@ class Decoder:
     def advance(self, samples: list[Sample], burst: int) -> list[Sample]:
         """Add up to `burst` tokens to each sample. Returns those that have ended."""
         limit, eos_ids = self._sampling.max_tokens, self._model.source.eos_ids
-        steps = min(burst, limit - min(len(sample.tokens) for sample in samples))
-        drawn = self.run(self._load(samples), self._keys(samples, steps), self._patient or burst == 1)
+        steps = min(burst, limit - min((len(sample.tokens) for sample in samples), default=limit))
+        rows, steps = self._model.mesh.in_step(len(samples), steps)
+        cursors = self._load(samples, rows)
+        if not samples:  # other replicas still need this one's experts
+            for _ in range(steps):
+                self._replayed(lambda: self._cache.decode(cursors), len(cursors.tokens))
+            return []
+        drawn = self.run(cursors, self._keys(samples, steps), self._patient or burst == 1)
         tokens, log_probs, settled = (values.T.tolist() for values in drawn)
         self._patient, ended = False, []
         for sample, *own in zip(samples, tokens, log_probs, settled, strict=True):
@@ -68,8 +74,8 @@ class Decoder:
             cursors.fed[:rows].add_(1).clamp_(max=sampling.max_tokens - 1)  # past its end, a row keeps to its last slot
         return [torch.stack(values) for values in zip(*results, strict=True)]
 
-    def _load(self, samples: list[Sample]) -> Cursors:
-        rows, width = len(samples), max(len(sample.request.pages) + len(sample.pages) for sample in samples)
+    def _load(self, samples: list[Sample], rows: int) -> Cursors:
+        width = max((len(sample.request.pages) + len(sample.pages) for sample in samples), default=1)
         if kernels().cuda_graphs:
             rows, width = bucket(rows), self._table.shape[1]
         state, table = np.zeros((rows, 3), np.int64), np.full((rows, width), self._cache.spare_page, np.int64)
@@ -94,7 +100,7 @@ class Decoder:
             graph.replay()
             return hidden
         hidden = forward()
-        if kernels().cuda_graphs and hidden.is_cuda:
+        if kernels().cuda_graphs and hidden.is_cuda and self._model.capturable:
             graph = torch.cuda.CUDAGraph()
             # NCCL's watchdog thread goes on asking CUDA about earlier work.
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):

@@ -1,14 +1,17 @@
-"""Generation from the actor's own Megatron modules, on all ranks."""
+"""Generation from the actor's own Megatron modules, on all of its ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megarlhf.data.group import Group
 from megarlhf.engine.builders import Actor
 from megarlhf.engine.packing import balance
+from megarlhf.engine.routing import RoutedGroup, own_layers
 from megarlhf.errors import SharedError
 from megarlhf.models.linear import pack
 from megarlhf.models.transformer import Transformer
@@ -33,34 +36,58 @@ class Rollout:
     preemptions: int
 
 
-class HybridEngine:
-    def __init__(self, actor: Actor, tp: int, memory_share: float, max_running: int, max_prefill: int) -> None:
-        self.resharder = Resharder(actor, tp)
-        self._eos_ids = actor.model.source.eos_ids
-        self._memory_share, self._max_running, self._max_prefill = memory_share, max_running, max_prefill
+class _Drawn(NamedTuple):
+    """Flat, as it goes from rank to rank."""
 
-    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> Rollout:
-        """Every rank passes all the prompts and gets all the responses. No memory is kept between calls."""
+    tokens: np.ndarray
+    log_probs: np.ndarray
+    lengths: list[int]
+    counts: list[int]  # the last three of a `Rollout`
+
+
+class HybridEngine:
+    def __init__(
+        self, actor: Actor, tp: int, memory_share: float, max_running: int, max_prefill: int, ep: int = 1
+    ) -> None:
+        self._actor, self.resharder = actor, Resharder(actor, tp, ep=ep)
+        self._memory_share, self._max_running = memory_share, max_running
+        self._max_prefill = max_prefill // ep  # a rank's experts see the rows of `ep` replicas
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling, routed: bool = False) -> Rollout:
+        """Every rank passes all the prompts and gets all the responses. No memory is kept between calls.
+
+        If `routed`, the actor's ranks get groups that also say which experts were chosen in their layers.
+        """
+        routes: list[np.ndarray] = []
+        drawn = self._actor.team.run(lambda: self._generate(prompts, sampling, routes if routed else None))
+        responses, n = [ids.tolist() for ids in np.split(drawn.tokens, np.cumsum(drawn.lengths)[:-1])], sampling.n
+        groups = [Group(prompt, responses[i * n : (i + 1) * n]) for i, prompt in enumerate(prompts)]
+        if routes:
+            groups = [_with_routes(group, routes[i * n : (i + 1) * n]) for i, group in enumerate(groups)]
+        truncated = [response[-1] not in self._actor.source.eos_ids for response in responses]
+        return Rollout(groups, torch.from_numpy(drawn.log_probs), truncated, *drawn.counts)
+
+    def _generate(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, routes: list[np.ndarray] | None
+    ) -> _Drawn:
         mesh = self.resharder.model.mesh
         samples = deal_samples(prompts, sampling.n, mesh.replicas, mesh.place.replica)
         with self.resharder.resharded() as model, torch.inference_mode():
-            preemptions = self._run(model, samples, max(map(len, prompts)), sampling)
+            preemptions = self._run(model, samples, max(map(len, prompts)), sampling, routes is not None)
         if world().device.type == "cuda":
             torch.cuda.empty_cache()  # training would otherwise carve up the cache's one large block
 
-        results = [(s.request.index, s.number, s.tokens, s.log_probs) for s in samples if mesh.reports]
+        mine = samples[mesh.place.shard :: mesh.layout.tp]  # every rank's message is padded to the longest
+        tokens = _in_order(mine, lambda sample: np.array(sample.tokens, np.int32))
+        log_probs = _in_order(mine, lambda sample: np.array(sample.log_probs, np.float32))
+        for stage in range(self._actor.mesh.layout.pp) if routes is not None else ():
+            layers = own_layers(self._actor.model, stage)
+            everyones = _in_order(mine, lambda sample, layers=layers: sample.routes[:, layers])  # type: ignore[misc]
+            if stage == self._actor.mesh.place.stage and routes is not None:
+                routes += everyones
         counts = self.resharder.received_bytes, self.resharder.full_gather_bytes, preemptions * mesh.reports
-        everyones, received, full, preempted = zip(*world().gather((results, *counts)), strict=True)
-        _, _, responses, log_probs = zip(*sorted(result for some in everyones for result in some), strict=True)
-        n = sampling.n
-        return Rollout(
-            groups=[Group(prompt, list(responses[i * n : (i + 1) * n])) for i, prompt in enumerate(prompts)],
-            log_probs=torch.tensor([value for values in log_probs for value in values]),
-            truncated=[response[-1] not in self._eos_ids for response in responses],
-            reshard_bytes=sum(received),
-            full_gather_bytes=sum(full),
-            preemptions=sum(preempted),
-        )
+        totals = [sum(column) for column in zip(*world().gather(counts), strict=True)]
+        return _Drawn(np.concatenate(tokens), np.concatenate(log_probs), list(map(len, tokens)), totals)
 
     def _count_pages(self, model: Transformer, samples: list[Sample], longest: int, sampling: Sampling) -> int:
         """As many as the memory share allows, and no more than can be used. TP ranks must agree, to stay in step."""
@@ -77,22 +104,39 @@ class HybridEngine:
         running = min(len(samples), self._max_running)
         return min(allowed, sum(prompt_pages[: running + 1]) + running * own)
 
-    def _run(self, model: Transformer, samples: list[Sample], longest: int, sampling: Sampling) -> int:
+    def _run(self, model: Transformer, samples: list[Sample], longest: int, sampling: Sampling, routed: bool) -> int:
         """Returns how often a sample had to give way."""
         pages, burst = self._count_pages(model, samples, longest, sampling), BURST[world().device.type]
         if sampling.max_tokens >= _WORTH_PACKING:
-            pack(model.weights.values())
-        cache, width = PagedCache(model, pages), pages_for(longest - 1) + pages_for(sampling.max_tokens)
-        decoder = Decoder(model, cache, sampling, min(len(samples), self._max_running), width)
+            pack(weight for name, weight in model.weights.items() if not model.rules[name].experts)
+        cache, width = PagedCache(model, pages, routed), pages_for(longest - 1) + pages_for(sampling.max_tokens)
+        (rows,) = model.mesh.in_step(min(len(samples), self._max_running))
+        decoder = Decoder(model, cache, sampling, rows, width)
         scheduler = Scheduler(samples, pages, sampling.max_tokens, self._max_running, burst)
-        while scheduler.waiting or scheduler.running:
+        while any(model.mesh.in_step(len(scheduler.waiting) + len(scheduler.running))):
             scheduler.grow()
-            while work := scheduler.admit(self._max_prefill):
+            while cache.prefill(scheduler.admit(self._max_prefill)):
                 activity.tick()
-                cache.prefill(work)
             activity.tick()
-            scheduler.release(decoder.advance(scheduler.running, burst))
+            ended = decoder.advance(scheduler.running, burst)
+            cache.read_routes(ended)
+            scheduler.release(ended)
         return scheduler.preemptions
+
+
+def _in_order(mine: list[Sample], read: Callable[[Sample], np.ndarray]) -> list[np.ndarray]:
+    """Something of every rank's samples, in order of prompt, then sample."""
+    everyones = world().gather({(sample.request.index, sample.number): read(sample) for sample in mine})
+    by_key = {key: values for some in everyones for key, values in some.items()}
+    return [by_key[key] for key in sorted(by_key)]
+
+
+def _with_routes(group: Group, routes: list[np.ndarray]) -> RoutedGroup:
+    """Training computes a prompt's last token once, so that takes the first sample's experts."""
+    first, length = routes[0], len(group.prompt)
+    return RoutedGroup(
+        group.prompt, group.responses, first[:length], [first[length:], *(own[1:] for own in routes[1:])]
+    )
 
 
 def deal_samples(prompts: Sequence[Sequence[int]], n: int, replicas: int, replica: int) -> list[Sample]:

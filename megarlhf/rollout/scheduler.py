@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 PAGE = 16  # tokens
 
@@ -34,6 +35,7 @@ class Sample:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
+    routes: Any = None
 
 
 class Scheduler:

@@ -25,8 +25,8 @@ class SparseAttention:
         self._pattern = torch.sparse_csr_tensor(*parts, (len(seen), kv_heads * capacity), check_invariants=False)
 
     def __call__(self, query: Tensor, store: Tensor) -> Tensor:
-        """`store` is one layer's `[2, kv_heads, pages, page, d]`, in fp32."""
-        keys, values = store.flatten(1, 3)
+        """`store` is one layer's keys and values, or latents, `[2 or 1, kv_heads, pages, page, d]`, in fp32."""
+        keys, values = store[0].flatten(0, 2), store[-1].flatten(0, 2)
         scores = torch.sparse.sampled_addmm(self._pattern, query.flatten(0, 1), keys.T, alpha=query.shape[2] ** -0.5)
         shares = self._scores.put_(self._places, scores.values()).softmax(1).take(self._places)
         mixed = F.embedding_bag(self._columns, values, self._bounds[:-1], mode="sum", per_sample_weights=shares)

@@ -1,5 +1,7 @@
 """What online and offline PPO share: from scores to advantages, and the critic."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,7 +24,7 @@ class ActorCritic(PolicyTask):
     def __init__(self, config: Config, inputs: Inputs) -> None:
         super().__init__(config, inputs)
         source = inputs.models.get("critic")
-        self.critic = source and build_role(Critic, source, config.critic, config)
+        self.critic = source and build_role(Critic, source, "critic", config)
         self.kl_control = KLController(config.algorithm.kl_ctrl)
 
     @property
@@ -36,30 +38,41 @@ class ActorCritic(PolicyTask):
         if state["given_kl_coef"] == self.kl_control.config.kl_coef:  # else the new setting takes effect
             self.kl_control.coef = state["kl_coef"]
 
-    def _estimate_advantages(
-        self, batch: Experience, scored: Scored, penalties: Tensor, step: int, metrics: Metrics
-    ) -> None:
-        """From the critic's values before this step. The critic is updated on the way."""
+    def _begin_values(self, batch: Experience, metrics: Metrics) -> Callable[[], Tensor | None]:
+        """The critic's values before this step. None leaves them to its one update, if the actor can wait for that."""
+        if not (critic := self.critic):
+            return lambda: None
+        later = self._updates_once("critic", batch) and not critic.team.is_apart_from(self.actor.team)
+        return self._begin(
+            critic, "values", metrics, lambda: None if later else critic.forward(batch.groups, critic.head()).double()
+        )
+
+    @contextmanager
+    def _advantages(
+        self, batch: Experience, values: Tensor | None, scored: Scored, penalties: Tensor, step: int, metrics: Metrics
+    ) -> Iterator[None]:
+        """Gives the batch its advantages, and updates the critic: meanwhile if it has its own ranks, and else first."""
         algorithm, columns, scores = self.config.algorithm, batch.columns, scored.scores
         rewards = columns["rewards"] = token_rewards(scores, penalties, batch.ragged)
-        if self.critic:
-            self._update_critic(self.critic, batch, step, metrics)
-        with timed(metrics, "adv"):
-            if self.critic:
-                values = columns["values"]
-                columns["advantages"], returns = gae(rewards, values, batch.ragged, algorithm.gamma, algorithm.lam)
-                metrics["critic/vf_explained_var"] = explained_variance(values, returns)
-            else:
-                columns["advantages"] = without_critic(algorithm.adv_estimator, rewards, batch.ragged, algorithm.gamma)
         metrics |= {f"critic/score/{name}": float(getattr(scores, name)()) for name in ("mean", "min", "max")}
-        metrics |= scored.metrics
-        metrics["critic/rewards/mean"] = float(rewards.sum()) / len(scores)
+        metrics |= scored.metrics | {"critic/rewards/mean": float(rewards.sum()) / len(scores)}
+        if not (critic := self.critic):
+            with timed(metrics, "adv"):
+                columns["advantages"] = without_critic(algorithm.adv_estimator, rewards, batch.ragged, algorithm.gamma)
+            yield
+            return
 
-    def _update_critic(self, critic: Critic, batch: Experience, step: int, metrics: Metrics) -> None:
-        """This leaves the batch its `values`. If there is one update, they are those of its forward pass."""
-        algorithm, once = self.config.algorithm, self._updates_once("critic", batch)
-        with timed(metrics, "values"):
-            if not once:
-                batch.columns["values"] = critic.forward(batch.groups, critic.head()).double()
+        columns |= {} if values is None else {"values": values}
         loss = partial(critic_loss, config=self.config.critic, gamma=algorithm.gamma, lam=algorithm.lam)
-        self._update("critic", critic.head(), loss, batch, step, metrics, keep_as="values" if once else None)
+        keep_as, apart = "values" if values is None else None, critic.team.is_apart_from(self.actor.team)
+        finish = self._begin_update("critic", critic.head(), loss, batch, step, metrics, keep_as)
+        if not apart:
+            finish()
+        with timed(metrics, "adv"):
+            columns["advantages"], returns = gae(
+                rewards, columns["values"], batch.ragged, algorithm.gamma, algorithm.lam
+            )
+            metrics["critic/vf_explained_var"] = explained_variance(columns["values"], returns)
+        yield
+        if apart:
+            finish()

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -88,7 +88,7 @@ class Checkpoints:
         staging = self.path(step).with_suffix(".partial")
         try:
             on_disk(partial(self._make_room, staging))
-            counters = {name: save_role(role, staging / name) for name, role in roles.items()}
+            counters = _by_team(roles, lambda name: save_role(roles[name], staging / name))
             on_disk(partial(self._commit, staging, {"format": FORMAT, **state, "roles": counters}))
         except OSError as error:
             world().once(partial(shutil.rmtree, staging, ignore_errors=True))
@@ -136,17 +136,28 @@ def restore(roles: Mapping[str, Role], checkpoint: Checkpoint | None) -> None:
         if checkpoint is None:
             return reset_role(roles[name])
         try:
-            load_role(roles[name], checkpoint.folder / name, checkpoint.state["roles"][name])
+            load_role(roles[name], checkpoint.folder / name)
         except OSError as error:
             raise UserError(
                 f"{checkpoint.folder} cannot be read ({error}). All nodes must see it. If it is damaged, remove it to "
                 "resume from the one before."
             ) from None
 
-    for name, role in roles.items():
-        with role.training():
+    def load(name: str) -> None:
+        with roles[name].training():
             world().together(partial(read, name))
-            finish_loading(role)
+            finish_loading(roles[name])
+
+    for name, role in roles.items():
+        counters = checkpoint.state["roles"][name] if checkpoint else {"updates": 0, "skipped": 0}
+        role.updates, role.skipped = counters["updates"], counters["skipped"]
+    _by_team(roles, load)
+
+
+def _by_team(roles: Mapping[str, Role], work: Callable[[str], Any]) -> dict[str, Any]:
+    """Each role's on its own ranks, which all raise the same `OSError` if one does."""
+    pending = {name: role.team.begin(partial(work, name), (SharedError, OSError)) for name, role in roles.items()}
+    return {name: finish() for name, finish in pending.items()}
 
 
 def flush_to_disk(path: Path) -> None:

@@ -152,7 +152,7 @@ def compare(fast: Outcome, plain: Outcome) -> tuple[bool, str]:
     norm = float((torch.tensor(fast.norms) / torch.tensor(plain.norms) - 1).abs().max())
     firsts = torch.tensor([[r[0] for group in one.rollout.groups for r in group.responses] for one in (fast, plain)])
     alike = float((firsts[0] == firsts[1]).float().mean())
-    most_gap, most_ratio, least_alike = _LIMITS[plain.actor.model.dtype]
+    most_gap, most_ratio, least_alike = _LIMITS[plain.actor.dtype]
     return (
         scoring <= most_gap and sampling <= most_gap and norm <= most_ratio and alike >= least_alike,
         f"log-probs differ by {scoring:.0e} in scoring and {sampling:.0e} in sampling, the gradient's norm by "

@@ -28,17 +28,18 @@ class OfflinePPO(ActorCritic):
         ref = self.ref_log_probs(rows)
         columns = {"ref_log_probs": ref, "behaviour_log_probs": _logged_or(ref, examples)}
         batch, before = Experience([example.group for example in examples], columns), self.actor.updates
+        values = self._begin_values(batch, metrics)
         # The old policy is the actor as it is now. If the step has one update, that computes its log-probs anyway.
         if not self._updates_once("actor", batch):
             with timed(metrics, "old_log_prob"):
                 columns["old_log_probs"] = self._log_probs(batch.groups) if before else ref
-        self._estimate_advantages(batch, scored, torch.zeros_like(ref), step, metrics)
 
         def loss(mini: Experience) -> Loss:
             most, updates = self.config.algorithm.offline.max_weight, self.actor.updates
             return offline_actor_loss(mini, settings, self.kl_control.coef, most, updates == before, not before)
 
-        self._update("actor", self.actor.head(self.temperature, entropy=True), loss, batch, step, metrics)
+        with self._advantages(batch, values(), scored, torch.zeros_like(ref), step, metrics):
+            self._update("actor", self.actor.head(self.temperature, entropy=True), loss, batch, step, metrics)
         if "actor/ref_kl" in metrics and self.kl_control.coef:
             kl = metrics["actor/ref_kl"]
             metrics |= {"actor/reward_kl_penalty": kl, "actor/reward_kl_penalty_coeff": self.kl_control.coef}

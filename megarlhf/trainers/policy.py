@@ -14,6 +14,7 @@ from megarlhf.data.examples import Example
 from megarlhf.data.group import Group, response_lengths
 from megarlhf.engine.builders import Actor
 from megarlhf.monitoring import quality
+from megarlhf.planning.placement import generation_layout
 from megarlhf.rollout.engine import HybridEngine, Rollout
 from megarlhf.rollout.sampling import Sampling
 from megarlhf.trainers.reference import Reference
@@ -26,7 +27,7 @@ class PolicyTask(Task):
 
     def __init__(self, config: Config, inputs: Inputs) -> None:
         super().__init__(config, inputs)
-        self.actor = build_role(Actor, inputs.models["actor"], config.actor, config)
+        self.actor = build_role(Actor, inputs.models["actor"], "actor", config)
         self.reference = Reference(config, inputs.models["actor"])
         rollout, budget = config.rollout, config.actor.ppo_max_token_len_per_gpu
         self.temperature = rollout.temperature if config.task in ("ppo", "offline_ppo") else 1.0
@@ -39,17 +40,20 @@ class PolicyTask(Task):
             config.trainer.seed,
         )
         if config.samples:
+            layout = generation_layout(config, self.actor.source.architecture, len(self.actor.team.ranks))
             self.engine = HybridEngine(
-                self.actor, rollout.tp, rollout.gpu_memory_utilization, rollout.max_num_seqs, budget
+                self.actor, layout.tp, rollout.gpu_memory_utilization, rollout.max_num_seqs, budget, layout.ep
             )
 
     def _log_probs(self, groups: list[Group]) -> Tensor:
         return self.actor.forward(groups, self.actor.head(self.temperature)).double()
 
-    def sample(self, examples: list[Example], sampling: Sampling) -> tuple[Rollout, list[Example]]:
+    def sample(
+        self, examples: list[Example], sampling: Sampling, routed: bool = False
+    ) -> tuple[Rollout, list[Example]]:
         """The same prompts, with fresh responses in place of any logged ones."""
-        rollout = self.engine.generate([example.prompt.ids for example in examples], sampling)
-        source, cuts, sampled = self.actor.model.source, iter(rollout.truncated), []
+        rollout = self.engine.generate([example.prompt.ids for example in examples], sampling, routed)
+        source, cuts, sampled = self.actor.source, iter(rollout.truncated), []
         for example, group in zip(examples, rollout.groups, strict=True):
             truncated = list(islice(cuts, sampling.n))
             words = [ids if cut else ids[:-1] for ids, cut in zip(group.responses, truncated, strict=True)]

@@ -9,7 +9,6 @@ from megarlhf.algorithms.kl import drift, estimate_kl
 from megarlhf.config.schema import Config
 from megarlhf.engine.role import Loss
 from megarlhf.monitoring.speed import timed
-from megarlhf.rollout.engine import Rollout
 from megarlhf.trainers.actor_critic import ActorCritic
 from megarlhf.trainers.objectives import Experience, actor_loss
 from megarlhf.trainers.setup import Inputs
@@ -25,42 +24,53 @@ class PPO(ActorCritic):
     def _step(self, step: int, rows: list[int], metrics: Metrics) -> Trained:
         assert self.inputs.rewards
         with timed(metrics, "gen"):
-            rollout, sampled = self.sample([self.inputs.train[row] for row in rows], replace(self.sampling, step=step))
+            prompts = [self.inputs.train[row] for row in rows]
+            rollout, sampled = self.sample(prompts, replace(self.sampling, step=step), routed=self.actor.replays)
         metrics |= {"reshard/bytes": rollout.reshard_bytes, "reshard/full_gather_bytes": rollout.full_gather_bytes}
         metrics["perf/preemptions"] = rollout.preemptions
+        batch, before = (
+            Experience(rollout.groups, {"sampler_log_probs": rollout.log_probs.double()}),
+            self.actor.updates,
+        )
+
+        # Roles that have ranks of their own work at the same time.
         self.inputs.rewards.begin(sampled)
-        batch, before = self._evaluate(rollout, step, metrics), self.actor.updates
+        values = self._begin_values(batch, metrics)
+        self._evaluate(batch, step, metrics)
         with timed(metrics, "reward"):
             scored = self.inputs.rewards.score(sampled)
-        self._estimate_advantages(batch, scored, self._kl_penalties(batch, metrics), step, metrics)
 
         def loss(mini: Experience) -> Loss:
             most, updates = self.config.algorithm.rollout_is_threshold, self.actor.updates
             return actor_loss(mini, self.config.actor, most, on_policy=updates == before, untrained=not updates)
 
         keep_as = None if "trainer_log_probs" in batch.columns else "trainer_log_probs"
-        self._update("actor", self.actor.head(self.temperature, entropy=True), loss, batch, step, metrics, keep_as)
+        with self._advantages(batch, values(), scored, self._kl_penalties(batch, metrics), step, metrics):
+            self._update("actor", self.actor.head(self.temperature, entropy=True), loss, batch, step, metrics, keep_as)
         metrics |= _sampler_gap(batch.columns["sampler_log_probs"], batch.columns["trainer_log_probs"])
         return Trained(sampled, scored.scores)
 
-    def _evaluate(self, rollout: Rollout, step: int, metrics: Metrics) -> Experience:
+    def _evaluate(self, batch: Experience, step: int, metrics: Metrics) -> None:
         """What the actor and the reference make of each token, before any update.
 
         The sampler's log-probs are the actor's. Only in bfloat16 are they too rough for a later update's ratio.
         """
-        old = rollout.log_probs.double()
-        batch = Experience(rollout.groups, {"sampler_log_probs": old})
-        rough = self.actor.model.dtype != torch.float32 and not self._updates_once("actor", batch)
-        with timed(metrics, "old_log_prob"):
-            if rough or step <= self.config.trainer.critic_warmup:  # then no update measures the sampler's gap
-                old = batch.columns["trainer_log_probs"] = self._log_probs(batch.groups)
-        ref = batch.columns["old_log_probs"] = old
-        if "ref" in self.inputs.models:
-            with timed(metrics, "ref"):
-                if self.actor.updates:  # until then the actor is the reference, and KL is exactly 0
-                    ref = self.reference.log_probs(batch.groups, self.temperature).double()
-            batch.columns["ref_log_probs"], metrics["actor/ref_kl"] = ref, float((old - ref).mean())
-        return batch
+        columns, rough = batch.columns, self.actor.dtype != torch.float32 and not self._updates_once("actor", batch)
+        again = rough or step <= self.config.trainer.critic_warmup  # then no update measures the sampler's gap
+        trainers = self._begin(
+            self.actor, "old_log_prob", metrics, lambda: self._log_probs(batch.groups) if again else None
+        )
+
+        def references() -> Tensor | None:  # until its first update the actor is the reference, and KL is exactly 0
+            return self.reference.log_probs(batch.groups, self.temperature).double() if self.actor.updates else None
+
+        pending = self._begin(self.reference.role, "ref", metrics, references) if "ref" in self.inputs.models else None
+        if (computed := trainers()) is not None:
+            columns["trainer_log_probs"] = computed
+        old = columns["old_log_probs"] = columns.get("trainer_log_probs", columns["sampler_log_probs"])
+        if pending:
+            ref = columns["ref_log_probs"] = old if (computed := pending()) is None else computed
+            metrics["actor/ref_kl"] = float((old - ref).mean())
 
     def _kl_penalties(self, batch: Experience, metrics: Metrics) -> Tensor:
         algorithm, columns, coef = self.config.algorithm, batch.columns, self.kl_control.coef

@@ -7,7 +7,6 @@ import math
 import os
 import secrets
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -39,8 +38,7 @@ class Reference:
 
     @cached_property
     def role(self) -> Actor:
-        settings = self._config.ref if self._config.task == "ppo" else replace(self._config.ref, offload=True)
-        return build_role(Actor, self._source, settings, self._config)
+        return build_role(Actor, self._source, "ref", self._config, offload=self._config.task != "ppo")
 
     def log_probs(self, groups: Sequence[Group], temperature: float) -> Tensor:
         return self.role.forward(groups, self.role.head(temperature))

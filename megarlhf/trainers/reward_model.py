@@ -15,7 +15,7 @@ class RewardModelling(Task):
 
     def __init__(self, config: Config, inputs: Inputs) -> None:
         super().__init__(config, inputs)
-        self.actor = build_role(RewardModel, inputs.models["actor"], config.actor, config)
+        self.actor = build_role(RewardModel, inputs.models["actor"], "actor", config)
 
     def _step(self, step: int, rows: list[int], metrics: Metrics) -> Trained:
         examples, head = [self.inputs.train[row] for row in rows], self.actor.head()

@@ -1,7 +1,7 @@
 """All that can be checked before a policy's weights load; then, roles from their settings."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from megarlhf.config.checks import check_horizon
 from megarlhf.config.schema import Config, RoleConfig, TrainedConfig
@@ -10,12 +10,13 @@ from megarlhf.data.table import Table
 from megarlhf.engine.builders import AnyRole, RewardModel
 from megarlhf.errors import UserError
 from megarlhf.models.pretrained import Pretrained, open_with_tokenizer
-from megarlhf.parallel.layout import Layout, divisors
+from megarlhf.parallel.team import Team
 from megarlhf.parallel.world import world
+from megarlhf.planning.placement import REWARD, check_none_idle, generation_layout, place, ranks_of
 from megarlhf.rewards.classifier import ClassifierScorer
 from megarlhf.rewards.function import FunctionScorer
 from megarlhf.rewards.managers import build_manager
-from megarlhf.rewards.scoring import Rewards, Scorer
+from megarlhf.rewards.scoring import PlacedScorer, Rewards
 from megarlhf.rewards.sharded import ShardedScorer, open_sharded
 from megarlhf.trainers.datasets import DataFiles, report
 from megarlhf.trainers.folder import Identity
@@ -57,10 +58,13 @@ def read_inputs(config: Config) -> Inputs:
     return Inputs(models, train, val, batches, rewards, _identity(config, models, contents, len(train)))
 
 
-def build_role(kind: type[AnyRole], source: Pretrained, settings: RoleConfig, config: Config) -> AnyRole:
-    training = settings if isinstance(settings, TrainedConfig) else None
+def build_role(kind: type[AnyRole], source: Pretrained, name: str, config: Config, offload: bool = False) -> AnyRole:
+    """From the settings under the key `name`."""
+    settings: RoleConfig = config.get(name)
+    layout, ranks = world().together(lambda: place(config, name, source.architecture, world().size))
     dtype, budget = world().dtype(config.model.dtype), settings.ppo_max_token_len_per_gpu
-    return kind(source, _layout(settings), dtype, budget, settings.offload, training)
+    training = settings if isinstance(settings, TrainedConfig) else None
+    return kind(source, layout, dtype, budget, offload or settings.offload, training, ranks)
 
 
 def _identity(config: Config, models: dict[str, Pretrained], files: list[str], rows: int) -> Identity:
@@ -83,10 +87,6 @@ def _identity(config: Config, models: dict[str, Pretrained], files: list[str], r
     return {key: {"name": str(name), "value": value} for key, (name, value) in found.items()}
 
 
-def _layout(role: RoleConfig) -> Layout:
-    return Layout(role.parallel.tp, role.parallel.pp, sequence_parallel=role.parallel.sequence_parallel)
-
-
 def _open_roles(config: Config, policy: Pretrained) -> dict[str, Pretrained]:
     models = dict.fromkeys(config.roles(), policy)
     if "critic" in models and config.critic.model.path not in (None, config.model.path):
@@ -97,12 +97,9 @@ def _open_roles(config: Config, policy: Pretrained) -> dict[str, Pretrained]:
                 f"critic.model.path={critic.name}: its vocabulary is not the actor's, and it is to read the actor's "
                 "token ids. Choose a model with the same tokenizer."
             )
-    ranks = world().size
-    for name, role in config.roles().items():
-        _layout(role).check(ranks, models[name].architecture.layers, f"{name}.parallel")
-    if ranks % config.rollout.tp:
-        valid = ", ".join(map(str, divisors(ranks)))
-        raise UserError(f"rollout.tp={config.rollout.tp} does not divide the {ranks} ranks. Choose from: {valid}.")
+    placed = {name: place(config, name, model.architecture, world().size) for name, model in models.items()}
+    check_none_idle(config, [*models, *[REWARD] * (config.scores and config.reward.uses_model)], world().size)
+    generation_layout(config, policy.architecture, len(placed["actor"].ranks))
     return models
 
 
@@ -119,21 +116,21 @@ def _check_sizes(config: Config, policy: Pretrained, train: Table, val: Table, b
         check_horizon(config, config.data.train_batch_size * int(train.group_sizes().max()))
 
 
-def _load_reward_model(config: Config) -> Scorer:
+def _load_reward_model(config: Config) -> PlacedScorer:
     """As a role if it is of one of our families and has one output; else as Transformers' model, on each rank."""
-    settings = config.reward.model
-    follows_actor = settings.parallel == config.actor.parallel
+    settings, actor = config.reward.model, config.actor
     try:
         source = world().together(lambda: open_sharded(settings))
     except UserError as error:
-        if not follows_actor or settings.ppo_max_token_len_per_gpu != config.actor.ppo_max_token_len_per_gpu:
+        sizes = settings.parallel, settings.ppo_max_token_len_per_gpu, settings.strategy
+        if sizes != (actor.parallel, actor.ppo_max_token_len_per_gpu, "megatron"):
             raise type(error)(
-                f"{error} So it cannot be a role: leave its parallel sizes and token limit out."
+                f"{error} So it cannot be a role: leave its parallel sizes, strategy and token limit out."
             ) from None
-        scorer = world().together(lambda: ClassifierScorer(settings, world().dtype(config.model.dtype)))
+        team, loaded = Team(ranks_of(config, REWARD, world().size)), []
+        dtype = world().dtype(config.model.dtype)
+        team.run(lambda: loaded.append(world().together(lambda: ClassifierScorer(settings, dtype))))
         log.info("The reward model runs whole on each rank, through Transformers. Why it is not sharded: %s", error)
-        return scorer
-    if follows_actor and settings.parallel.pp > source.architecture.layers:
-        settings = replace(settings, parallel=replace(settings.parallel, pp=1))
-    world().together(lambda: _layout(settings).check(world().size, source.architecture.layers, "reward.model.parallel"))
-    return ShardedScorer(build_role(RewardModel, source, settings, config))
+        return PlacedScorer(team, lambda samples: loaded[0](samples))
+    role = build_role(RewardModel, source, REWARD, config)
+    return PlacedScorer(role.team, ShardedScorer(role))

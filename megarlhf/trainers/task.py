@@ -4,11 +4,11 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import repeat
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from megarlhf.data.order import mini_batches
 from megarlhf.engine.role import Head, Loss, Role
 from megarlhf.errors import SharedError
 from megarlhf.monitoring.speed import forward_flops, peak_flops, peak_memory, timed
+from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 from megarlhf.trainers.objectives import Experience
 from megarlhf.trainers.setup import Inputs
@@ -27,6 +28,7 @@ from megarlhf.trainers.setup import Inputs
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,24 @@ class Task(ABC):
         settings: TrainedConfig = self.config.get(name)
         return settings.ppo_epochs == 1 and (settings.ppo_mini_batch_size or math.inf) >= len(batch.groups)
 
+    def _begin(self, role: Role, phase: str, metrics: Metrics, work: Callable[[], T]) -> Callable[[], T]:
+        """A role's work, as `Team.begin` has it, timed on its own ranks."""
+
+        def timed_work() -> tuple[T, Metrics]:
+            timing: Metrics = {}
+            with timed(timing, phase):
+                return work(), timing
+
+        pending = role.team.begin(timed_work)
+
+        def finish() -> T:
+            with activity.during(phase) if len(role.team.ranks) < world().size else nullcontext():
+                result, timing = pending()
+            metrics.update(timing)
+            return result
+
+        return finish
+
     def _update(
         self,
         name: str,
@@ -108,42 +128,65 @@ class Task(ABC):
 
         The column `keep_as` gets the role's outputs in the first mini-batch, and NaN at all other tokens.
         """
+        self._begin_update(name, head, loss, batch, step, metrics, keep_as)()
+
+    def _begin_update(
+        self,
+        name: str,
+        head: Head,
+        loss: Callable[[Experience], Loss],
+        batch: Experience,
+        step: int,
+        metrics: Metrics,
+        keep_as: str | None = None,
+    ) -> Callable[[], None]:
         role = self.trained[name]
         settings: TrainedConfig = self.config.get(name)
         trainer = self.config.trainer
         waited = trainer.critic_warmup if name == "actor" and self.config.task in ("ppo", "offline_ppo") else 0
         if step <= waited:
-            return
+            return lambda: None
         lr = learning_rate(settings.optim, step - waited, self.inputs.batches.steps - waited)
         lr *= self.lr_scale if name == "actor" else 1
         order = mini_batches(len(batch.groups), settings.ppo_mini_batch_size, settings.ppo_epochs, trainer.seed, step)
-        results: list[Metrics | None] = []
-        with timed(metrics, f"update_{name}"), role.training():
-            for groups in order:
-                mini, first = batch.select(groups), keep_as and not results
-                outputs = torch.empty(int(mini.ragged.lengths.sum()), dtype=torch.float64) if first else None
-                results.append(self._try_update(name, partial(role.update, mini.groups, head, loss(mini), lr, outputs)))
-                if keep_as and outputs is not None:
-                    batch.columns[keep_as] = outputs.new_full([int(batch.ragged.lengths.sum())], math.nan)
-                    batch.columns[keep_as][batch.ragged.tokens_of(groups)] = outputs
-        if done := [result for result in results if result]:
-            metrics |= {f"{name}/{tag}": fmean(result[tag] for result in done) for tag in done[0]}
-        metrics |= {f"{name}/lr": lr, f"{name}/skipped_updates": len(results) - len(done)}
 
-    def _try_update(self, name: str, update: Callable[[], Metrics | None]) -> Metrics | None:
-        role, most = self.trained[name], self.config.guard.max_skipped_updates
-        result = update()
-        if role.skipped > most:
+        def update() -> tuple[list[Metrics | None], Tensor | None, int, int]:
+            results, kept = [], None
+            with role.training():
+                for groups in order:
+                    mini, first = batch.select(groups), keep_as and kept is None
+                    outputs = torch.empty(int(mini.ragged.lengths.sum()), dtype=torch.float64) if first else None
+                    results.append(role.update(mini.groups, head, loss(mini), lr, outputs))
+                    self._check_skipped(name)
+                    if outputs is not None:
+                        kept = outputs.new_full([int(batch.ragged.lengths.sum())], math.nan)
+                        kept[batch.ragged.tokens_of(groups)] = outputs
+            return results, kept, role.updates, role.skipped
+
+        pending = self._begin(role, f"update_{name}", metrics, update)
+
+        def finish() -> None:
+            results, kept, role.updates, role.skipped = pending()
+            if keep_as and kept is not None:
+                batch.columns[keep_as] = kept
+            for _ in range(results.count(None)):
+                log.warning("The %s's loss or gradient is not finite, so this update is skipped.", name)
+            if done := [result for result in results if result]:
+                metrics.update({f"{name}/{tag}": fmean(result[tag] for result in done) for tag in done[0]})
+            metrics.update({f"{name}/lr": lr, f"{name}/skipped_updates": len(results) - len(done)})
+
+        return finish
+
+    def _check_skipped(self, name: str) -> None:
+        skipped, most = self.trained[name].skipped, self.config.guard.max_skipped_updates
+        if skipped > most:
             raise SharedError(
-                f"The {name}'s loss or gradient was not finite in {role.skipped} updates in a row, and "
+                f"The {name}'s loss or gradient was not finite in {skipped} updates in a row, and "
                 f"guard.max_skipped_updates is {most}. Lower {name}.optim.lr, or check the size of the rewards."
             )
-        if role.skipped:
-            log.warning("The %s's loss or gradient is not finite, so this update is skipped.", name)
-        return result
 
     def _sizes(self, examples: Sequence[Example], metrics: Metrics) -> Metrics:
-        seconds, ranks, model = metrics["timing_s/step"], world().size, self.actor.model
+        seconds, ranks, actor = metrics["timing_s/step"], world().size, self.actor
         groups = [example.group for example in examples]
         tokens = sum(len(group.prompt) + len(response) for group in groups for response in group.responses)
         sizes = {
@@ -156,6 +199,7 @@ class Task(ABC):
             "perf/max_memory_allocated_gb": max(world().gather(peak_memory())) / 2**30,
         }
         if "timing_s/update_actor" in metrics:
-            flops = 3 * self.config.actor.ppo_epochs * forward_flops(model.weight_map, groups)
-            sizes["perf/mfu/actor"] = flops / (metrics["timing_s/update_actor"] * ranks * peak_flops(model.dtype))
+            flops = 3 * self.config.actor.ppo_epochs * forward_flops(actor.weight_map, groups)
+            peak = len(actor.team.ranks) * peak_flops(actor.dtype)
+            sizes["perf/mfu/actor"] = flops / (metrics["timing_s/update_actor"] * peak)
         return sizes

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,7 +17,9 @@ from megarlhf.engine.builders import Actor, Critic
 from megarlhf.models import heads
 from megarlhf.models.export import export
 from megarlhf.models.kernels import kernels, using
+from megarlhf.models.pieces import as_slices
 from megarlhf.models.pretrained import Pretrained, open_with_tokenizer
+from megarlhf.models.transformer import kept_part
 from megarlhf.parallel.world import world
 from megarlhf.rollout.decoder import BURST
 from megarlhf.rollout.engine import HybridEngine
@@ -34,21 +37,26 @@ def objective(first, second, index):
 
 
 def slices(model, tensors=None):
-    """`(tensor, dim, start, values)` for each piece that this rank holds, and the largest value in its padding."""
+    """`(tensor, where, values)` for each piece that this rank holds, and the largest value in its padding."""
     tensors = {name: tensor.detach().float().cpu().clone() for name, tensor in (tensors or model.weights).items()}
     found = []
-    for piece in model.weight_map.pieces(model.mesh.layout, model.mesh.place):
-        dim = model.weight_map.tensors[piece.tensor].dim
-        view = tensors[piece.parameter].narrow(dim, piece.offset, piece.stop - piece.start)
-        found.append((piece.tensor, dim, piece.start, view.clone()))
-        view.zero_()
-    return found, max(float(tensor.abs().max()) for tensor in tensors.values())
+    for piece in model.pieces:
+        if piece.parameter in tensors:
+            view = piece.view(tensors[piece.parameter])
+            found.append((piece.tensor, as_slices(piece.box), view.clone()))
+            view.zero_()
+    return found, max(float(tensor.abs().max()) for tensor in tensors.values() if tensor.numel())
+
+
+def gradients(role):
+    found = {name: getattr(tensor, "main_grad", tensor.grad) for name, tensor in role.model.tensors.items()}
+    return {name: kept_part(gradient) for name, gradient in found.items() if gradient is not None}
 
 
 def learn(path, layout, groups, steps=3, max_tokens=40, dtype=torch.float32, recompute=False, offload=False):
     """A forward pass and some updates, with the first update's gradients."""
     settings = TrainedConfig(optim=OptimConfig(weight_decay=DECAY, eps=1e-4), grad_clip=0, recompute=recompute)
-    kind = Critic if path.name == "reward" else Actor
+    kind = Critic if path.name.endswith("reward") else Actor
     role = kind(Pretrained(path), layout, dtype, max_tokens, offload, settings)
     head = role.head() if kind is Critic else role.head(TEMPERATURE, entropy=True)
     chunk, heads.CHUNK_LOGITS = heads.CHUNK_LOGITS, {"cpu": 300, "cuda": 300}  # so that a row has several chunks
@@ -61,12 +69,11 @@ def learn(path, layout, groups, steps=3, max_tokens=40, dtype=torch.float32, rec
     for step in range(steps):
         with role.training():
             result["updates"].append(role.update(groups, head, loss, LR))
-            if step == 0 and role.mesh.replicas == 1:
-                gradients = {name: weight.main_grad for name, weight in role.model.weights.items()}
-                result["gradients"] = slices(role.model, gradients)
+            if step == 0 and (role.mesh.dp.size() == 1 or layout.fsdp):
+                result["gradients"] = slices(role.model, gradients(role))
         role.optimizer._grad_clip = CLIP
     heads.CHUNK_LOGITS = chunk
-    held = [*role.model.parameters(), *role.optimizer.state(), *(p.main_grad for p in role.model.parameters())]
+    held = [*map(kept_part, role.model.parameters()), *role.optimizer.state(), *gradients(role).values()]
     result["resident_bytes"] = sum(tensor.untyped_storage().nbytes() for tensor in held)
     with role.weights.on_device():
         result["weights"] = slices(role.model)
@@ -80,7 +87,7 @@ def as_on_a_gpu(function, *arguments):
 
 
 def round_trip(path, layout, folder, file_bytes):
-    model = (build_reward_model if path.name == "reward" else build_actor)(path, layout, dtype="float32").model
+    model = (build_reward_model if path.name.endswith("reward") else build_actor)(path, layout, dtype="float32").model
     export(model, folder, file_bytes)
 
 
@@ -92,29 +99,41 @@ def public_scores(path, layout, groups):
     return build_reward_model(path, layout, dtype="float32").scores(groups)
 
 
-def reshard(path, layout, tp, bucket_bytes):
-    """Also what went through the buffers and past them, counted by PyTorch's profiler and not by us."""
+def reshard(path, layout, tp, bucket_bytes, ep=1):
+    """Also what arrived, and the most that the buffers held, counted by PyTorch's profiler and not by us."""
     actor = build_actor(path, layout, dtype="float32")
-    resharder = Resharder(actor, tp, bucket_bytes)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:  # noqa: SIM117
-        with resharder.resharded() as model:
-            held = {weight.data_ptr() for weight in actor.model.weights.values()}
-            result = {"after": slices(model), "shared": [w.data_ptr() in held for w in model.weights.values()]}
-    calls = [event.input_shapes for event in profile.events() if event.name == "c10d::alltoall_base_"]
-    direct = [math.prod(event.input_shapes[0]) for event in profile.events() if event.name == "gloo:recv"]
+    resharder = Resharder(actor, tp, bucket_bytes, ep)
+    with resharder.resharded() as model:
+        held = {weight.data_ptr() for weight in actor.model.weights.values()}
+        result = {"after": slices(model), "shared": [w.data_ptr() in held for w in model.weights.values()]}
+        with profiled() as profile:
+            resharder.transfer.run(model.weights)
+    arrivals = [event.input_shapes[0] for event in profile.events() if event.name == "gloo:recv"]
     return result | {
-        "direct": 4 * sum(direct),
+        "arrived": 4 * sum(map(math.prod, arrivals)),
+        "unbuffered": any(len(shape) > 1 for shape in arrivals),
+        "buffers": peak_bytes(profile),
         "before": slices(actor.model),
-        "calls": [(4 * shapes[0][0], 4 * shapes[1][0]) for shapes in calls],
         "received": resharder.received_bytes,
         "full": resharder.full_gather_bytes,
         "kept": list(resharder.model.parameters()),
     }
 
 
-def generate(path, layout, tp, prompts, samplings, dtype="float32"):
+def profiled():
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    return torch.profiler.profile(activities=activities, record_shapes=True, profile_memory=True)
+
+
+def peak_bytes(profile):
+    """The most that the tensors made within a profile held at once."""
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate((event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())), initial=0))
+
+
+def generate(path, layout, tp, prompts, samplings, dtype="float32", ep=1):
     actor = build_actor(path, layout, dtype=dtype)
-    engine = HybridEngine(actor, tp, memory_share=0.1, max_running=5, max_prefill=30)
+    engine = HybridEngine(actor, tp, memory_share=0.1, max_running=5, max_prefill=30, ep=ep)
     rollouts = [engine.generate(prompts, sampling) for sampling in samplings]
     return [
         (rollout, torch.cat(actor.log_probs(rollout.groups, temperature=sampling.temperature or 1.0)))

@@ -12,7 +12,7 @@ from tests.support import cases, oracle
 @cache
 def learned_by_transformers(path, groups, steps=3):
     """`cases.learn`, with Transformers and PyTorch's AdamW."""
-    groups, scalar = oracle.GROUPS[:groups] if isinstance(groups, int) else groups, path.name == "reward"
+    groups, scalar = oracle.GROUPS[:groups] if isinstance(groups, int) else groups, path.name.endswith("reward")
     model = oracle.load(path, AutoModelForSequenceClassification) if scalar else oracle.load(path)
     parameters = dict(model.named_parameters())
     decays = [{"params": [p], "weight_decay": cases.DECAY * (p.dim() > 1)} for p in parameters.values()]
@@ -26,11 +26,16 @@ def learned_by_transformers(path, groups, steps=3):
         optimizer.zero_grad()
         loss.backward()
         if step == 0:
-            result |= {"outputs": first.detach(), "gradients": {k: p.grad.clone() for k, p in parameters.items()}}
+            result |= {
+                "outputs": first.detach(),
+                "gradients": oracle.as_stored({k: p.grad for k, p in parameters.items()}),
+            }
         norm = torch.nn.utils.clip_grad_norm_(parameters.values(), cases.CLIP if step else 1e9)
         result["updates"].append({"loss": loss.item(), "grad_norm": norm.item()})
         optimizer.step()
-    return result | {"weights": {key: parameter.detach() for key, parameter in parameters.items()}}
+    return result | {
+        "weights": oracle.as_stored(parameters | {k: b for k, b in model.named_buffers() if k.endswith("bias")})
+    }
 
 
 def assert_slices_match(by_rank, expected, atol):
@@ -38,8 +43,8 @@ def assert_slices_match(by_rank, expected, atol):
     seen = {key: torch.full_like(tensor, torch.nan) for key, tensor in expected.items()}
     for found, padding in by_rank:
         assert padding == 0
-        for key, dim, start, values in found:
-            part = seen[key].narrow(dim, start, values.shape[dim])
+        for key, where, values in found:
+            part = seen[key][where]
             assert part.isnan().all() or torch.equal(part, values), f"copies of {key} differ"
             part.copy_(values)
     torch.testing.assert_close(seen, expected, atol=atol, rtol=0)
@@ -48,7 +53,8 @@ def assert_slices_match(by_rank, expected, atol):
 def assert_learned_alike(by_rank, expected):
     for result in by_rank:
         torch.testing.assert_close(result["outputs"], expected["outputs"], atol=2e-5, rtol=0)
-        assert result["updates"] == [pytest.approx(update, rel=1e-4, abs=1e-6) for update in expected["updates"]]
+        updates = [{key: update[key] for key in ("loss", "grad_norm")} for update in result["updates"]]
+        assert updates == [pytest.approx(update, rel=1e-4, abs=1e-6) for update in expected["updates"]]
     if "gradients" in by_rank[0]:
         assert_slices_match([result["gradients"] for result in by_rank], expected["gradients"], atol=5e-6)
     assert_slices_match([result["weights"] for result in by_rank], expected["weights"], atol=1e-4)

@@ -1,5 +1,7 @@
 """Real multi-process runs. Ranks are slow to start, so one launch runs many cases."""
 
+import faulthandler
+import gc
 import importlib
 import os
 import pickle
@@ -11,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+_CASE_SECONDS = 400
 
 
 def free_port():
@@ -46,22 +49,59 @@ def on_ranks(ranks, cases):
     with tempfile.TemporaryDirectory() as folder:
         calls = {name: (function.__module__, function.__name__, rest) for name, (function, *rest) in cases.items()}
         Path(folder, "cases").write_bytes(pickle.dumps(calls))
-        status, output = torchrun(ranks, "-m", __name__, folder)
-        assert status == 0, output[-8000:]
+        job = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "OMP_NUM_THREADS": 1}
+        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        env = os.environ | {name: str(value) for name, value in job.items()}
+        done = subprocess.run(
+            [sys.executable, "-m", __name__, folder], cwd=ROOT, env=env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr[-8000:]
         results = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in cases}
 
 
-def _work(folder):
+def on_demand(plan):
+    """From `key: (ranks, function, *arguments)`, a function that gives each rank's result of a case.
+
+    The first use of a world size runs all of its cases, in order.
+    """
+    launches = {}
+
+    def get(*key):
+        ranks = plan[key][0]
+        if ranks not in launches:
+            launches[ranks] = None  # a launch that fails is not repeated for each of its tests
+            mine = {key: case[1:] for key, case in plan.items() if case[0] == ranks}
+            launches[ranks] = on_ranks(ranks, mine) if ranks > 1 else {k: [f(*a)] for k, (f, *a) in mine.items()}
+        assert launches[ranks], f"the launch of {ranks} ranks failed; see the first failure"
+        return launches[ranks][key]
+
+    return get
+
+
+def _work(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     results = {}
     for name, (module, function, arguments) in pickle.loads((folder / "cases").read_bytes()).items():
+        faulthandler.dump_traceback_later(_CASE_SECONDS, exit=True)
         try:
             results[name] = getattr(importlib.import_module(module), function)(*arguments)
         except Exception as error:
             error.add_note(f"in case {name}")
             raise
-    (folder / os.environ["RANK"]).write_bytes(pickle.dumps(results))
+    (folder / str(rank)).write_bytes(pickle.dumps(results))
+
+
+def _start(folder):
+    """CPU ranks are forked once all is imported. CUDA does not survive a fork."""
+    from torch.multiprocessing import start_processes
+
+    for module, _, _ in pickle.loads((folder / "cases").read_bytes()).values():
+        importlib.import_module(module)
+    gc.freeze()
+    method = "fork" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "spawn"
+    start_processes(_work, (folder,), int(os.environ["WORLD_SIZE"]), start_method=method)
 
 
 if __name__ == "__main__":
-    _work(Path(sys.argv[1]))
+    _start(Path(sys.argv[1]))

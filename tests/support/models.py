@@ -24,6 +24,13 @@ ZOO = {  # family, layers, heads, KV heads, and the rest of the config
                                       "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}}),
     "qwen2": ("qwen2", 3, 14, 2, {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | _SHORT}),
     "qwen3": ("qwen3", 7, 4, 2, {"tie_word_embeddings": True, "attention_bias": True, "vocab_size": 53}),
+    "qwen3_moe": ("qwen3_moe", 4, 4, 2, {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 11,
+                                         "norm_topk_prob": True, "mlp_only_layers": [2], "vocab_size": 53}),
+    "deepseek": ("deepseek_v3", 4, 3, 3, {
+        "first_k_dense_replace": 2, "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3,
+        "moe_intermediate_size": 7, "kv_lora_rank": 10, "q_lora_rank": 9, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8,
+        "v_head_dim": 5, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 1.0}
+        | _SHORT}),
 }  # fmt: skip
 REWARD = """
 def score(data_source, solution_str, ground_truth, extra_info):
@@ -52,6 +59,9 @@ def save_model(folder, name, auto=AutoModelForCausalLM, dtype=torch.float32, sha
     with torch.no_grad():
         for key, parameter in model.named_parameters():  # norms and biases too, or a mix-up of them would not show
             parameter.normal_(1.0 if "norm" in key else 0.0, 0.15)
+        for key, bias in model.named_buffers():
+            if key.endswith("correction_bias"):  # as large as DeepSeek's own, whose differences bf16 would lose
+                bias.normal_(5.0, 0.05)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     # Transformers reads every Qwen2 folder with Qwen's own tokenizer class, which the word list does not suit.
     if tokenizer or family != "qwen2":
@@ -80,6 +90,7 @@ def build_zoo(root):
         save_model(root / name, name, shard="20KB" if name == "qwen2" else "1GB")
     save_model(root / "bf16", "qwen3", dtype=torch.bfloat16)
     save_model(root / "reward", "llama", AutoModelForSequenceClassification, num_labels=1)
+    save_model(root / "moe_reward", "deepseek", AutoModelForSequenceClassification, num_labels=1, q_lora_rank=None)
     generation = {"eos_token_id": [2, 7], "do_sample": True, "top_k": 2, "repetition_penalty": 3.0}
     (root / "llama" / "generation_config.json").write_text(json.dumps(generation))
     draw = random.Random(0)

@@ -23,13 +23,30 @@ GROUPS = [
 
 
 def load(path, auto=AutoModelForCausalLM):
-    model, report = auto.from_pretrained(path, dtype=torch.float32, output_loading_info=True)
+    model, report = auto.from_pretrained(
+        path, dtype=torch.float32, output_loading_info=True, experts_implementation="eager"
+    )
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model.eval()
 
 
 def stored_tensors(folder):
     return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def as_stored(tensors):
+    """Copies under the files' keys. In memory, Transformers has all of a layer's experts in two tensors."""
+    stored = {}
+    for key, tensor in tensors.items():
+        layer, _, fused = key.partition(".experts.")
+        if not fused:
+            stored[key] = tensor.detach().clone()
+            continue
+        names = fused.split("_")[:-1]
+        for number, expert in enumerate(tensor.detach().clone()):
+            parts = zip(names, expert.chunk(len(names)), strict=True)
+            stored |= {f"{layer}.experts.{number}.{name}_proj.weight": part for name, part in parts}
+    return stored
 
 
 def sequences(groups):

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from megarlhf.models.architecture import Architecture
-from megarlhf.models.families import llama, qwen2, qwen3
+from megarlhf.models.families import deepseek_v3, llama, qwen2, qwen3, qwen3_moe
 
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3_moe.describe,
+    "deepseek_v3": deepseek_v3.describe,
 }
