@@ -21,8 +21,10 @@ from megatron.core.resharding.refit import swap_model_weights
 
 from megarlhf import Layout
 from megarlhf.engine.builders import Actor
+from megarlhf.models.limits import BUCKET_BYTES
+from megarlhf.models.moves import by_tensor
+from megarlhf.models.pieces import overlap
 from megarlhf.models.pretrained import Pretrained
-from megarlhf.models.transfer import BUCKET_BYTES
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.mesh import Mesh
 from megarlhf.parallel.world import reuse_freed_memory, world
@@ -54,21 +56,15 @@ def all_gather(source: Transformer, target: Transformer) -> Transformer:
         flat[world().rank, at - weight.numel() : at] = weight.flatten()
     for work in [dist.broadcast(part, rank, async_op=True) for rank, part in enumerate(flat)]:  # gloo's fastest way
         work.wait()
-    into, wanted = fill_blank(target), {}
-    for piece in weight_map.pieces(target.mesh.layout, target.mesh.place):
-        wanted.setdefault(piece.tensor, []).append(piece)
+    into, wanted = fill_blank(target), by_tensor(target.pieces)
     for part, place, where in zip(flat, mesh.places, world().gather(offsets), strict=True):
         for held in weight_map.pieces(mesh.layout, place):
-            (at, shape), dim = where[held.parameter], weight_map.tensors[held.tensor].dim
+            at, shape = where[held.parameter]
             for piece in wanted.get(held.tensor, []):
-                start, stop = max(held.start, piece.start), min(held.stop, piece.stop)
-                if start < stop:
-                    values = (
-                        part[at : at + shape.numel()]
-                        .view(shape)
-                        .narrow(dim, held.offset + start - held.start, stop - start)
+                if box := overlap(held.box, piece.box):
+                    piece.view(into[piece.parameter], box).copy_(
+                        held.view(part[at : at + shape.numel()].view(shape), box)
                     )
-                    into[piece.parameter].narrow(dim, piece.offset + start - piece.start, stop - start).copy_(values)
     return target
 
 

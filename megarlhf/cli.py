@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import os
 import re
 import sys
@@ -14,16 +15,28 @@ from megarlhf.errors import SharedError, UserError
 
 log = logging.getLogger("megarlhf")
 
+_WITH_SETTINGS = {
+    "train": "train a model",
+    "check-data": "show how the data files would be read",
+    "plan": "estimate a run's memory from config.json alone, and list the layouts that fit",
+}
+_MOST_GPUS = 16384
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="megarlhf", description="RLHF on Megatron-core.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, purpose in (("train", "train a model"), ("check-data", "show how the data files would be read")):
+    for name, purpose in _WITH_SETTINGS.items():
         command = commands.add_parser(
             name, help=purpose, epilog=describe_settings(), formatter_class=argparse.RawDescriptionHelpFormatter
         )
         command.add_argument("overrides", nargs="*", metavar="key=value", help="+experiment=NAME, and those below")
         command.add_argument("--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
+    plan = commands.choices["plan"]
+    plan.add_argument("--gpus", type=_count, default=8, metavar="N", help="in the whole job (8)")
+    plan.add_argument("--gpu-memory", type=_gib, default="80", metavar="GIB", help="of one GPU (80)")
+    plan.add_argument("--gpus-per-node", type=_count, default=8, metavar="N", help="(8)")
+    plan.add_argument("--host-memory", type=_gib, default=math.inf, metavar="GIB", help="of one node (no limit)")
     export = commands.add_parser("export", help="write a checkpoint's model as a Hugging Face folder")
     export.add_argument("checkpoint", help="a run's checkpoints/step_N; or the run's folder, for its newest")
     export.add_argument("folder", help="a new folder for the model")
@@ -38,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             _export(parser.parse_args(argv))
         elif arguments.command == "doctor":
             _doctor(parser.parse_args(argv).dtype)
+        elif arguments.command == "plan":
+            _plan(arguments, arguments.overrides + later)
         else:
             _run(arguments.command, arguments.overrides + later, arguments.config_dir)
     except UserError as error:
@@ -63,6 +78,31 @@ def _run(command: str, overrides: list[str], config_dir: str | None) -> None:
         from megarlhf.trainers.check_data import check_data
 
         check_data(config, guess_task=not any(re.match(r"\+*(task|experiment)=", given) for given in overrides))
+
+
+def _plan(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from megarlhf.config.load import load_config
+
+    config = load_config(overrides, arguments.config_dir, needs_data=False)
+
+    from megarlhf.planning.plan import Machine
+    from megarlhf.planning.report import print_plan
+
+    per_node = min(arguments.gpus_per_node, arguments.gpus)
+    print_plan(config, Machine(arguments.gpus, per_node, arguments.gpu_memory, arguments.host_memory))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_GPUS:
+        raise argparse.ArgumentTypeError(f"give a whole number from 1 to {_MOST_GPUS}")
+    return int(text)
+
+
+def _gib(text: str) -> int:
+    """In bytes."""
+    if not (found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:gi?b?)?", text, re.IGNORECASE)) or not float(found[1]):
+        raise argparse.ArgumentTypeError("give a number of GiB, such as 80")
+    return int(float(found[1]) * 2**30)
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from megarlhf.rollout.decoder import Decoder
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import Sampling, gumbel
 from megarlhf.trainers.doctor import doctor
-from tests.support import cases, checks, oracle, paged
+from tests.support import cases, checks, mixtures, oracle, paged
 from tests.support.attention import SEGMENTS, heads, plain_attention
 from tests.support.launch import on_ranks
 
@@ -36,7 +36,7 @@ def test_attention_equals_the_formula(attention, dtype, tolerance):
     torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("case", paged.CASES)
+@pytest.mark.parametrize("case", paged.CASES + paged.LATENT_CASES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.03), (torch.float32, 1e-5)])
 def test_the_paged_kernel_equals_the_formula(case, dtype, tolerance):
     paged.check(case, "cuda", dtype, tolerance)
@@ -46,7 +46,8 @@ def test_the_doctor_finds_all_well():
     assert doctor("auto")
 
 
-def test_a_burst_of_graph_replays_never_waits_for_the_device(zoo, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen2", "aligned"])
+def test_a_burst_of_graph_replays_never_waits_for_the_device(zoo, monkeypatch, name):
     run, watched = Decoder.run, []
 
     def strictly(decoder, cursors, keys, patient):
@@ -58,7 +59,9 @@ def test_a_burst_of_graph_replays_never_waits_for_the_device(zoo, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    actor = build_actor(zoo / "qwen2")
+    actor = build_actor(zoo / name)
+    if not actor.model.capturable:
+        pytest.skip("this GPU's grouped product waits for the host")
     actor.model.source.eos_ids = frozenset()
     monkeypatch.setattr(Decoder, "run", strictly)
     HybridEngine(actor, 1, 0.1, 64, 99).generate(PROMPTS, Sampling(4, 48, top_p=0.9))
@@ -83,6 +86,21 @@ def test_training_matches_transformers(zoo, name):
 def test_the_sampler_agrees_with_the_trainer(zoo, name, dtype, tolerance):
     ((rollout, trainers),) = cases.generate(zoo / name, Layout(), 1, PROMPTS, [Sampling(4, 20, top_p=0.9)], dtype)
     torch.testing.assert_close(rollout.log_probs, trainers, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek", "moe_reward"])
+@pytest.mark.parametrize("strategy", ["megatron", "fsdp2"])
+def test_mixtures_match_transformers(zoo, name, strategy):
+    result = cases.learn(zoo / name, Layout(strategy=strategy), oracle.GROUPS, offload=True)
+    checks.assert_learned_alike([result], checks.learned_by_transformers(zoo / name, 3))
+
+
+def test_grouped_experts_equal_the_loop():
+    mixtures.check_grouped_products("cuda")
+
+
+def test_replay_closes_the_gap_between_sampler_and_trainer_in_bf16(zoo):
+    assert mixtures.gap_to_sampler(zoo / "aligned", replay=True) < 2**-4
 
 
 def test_offload_and_generation_give_their_memory_back(zoo):
@@ -147,3 +165,20 @@ def test_layouts_agree_over_nccl(zoo, tmp_path, ranks, layouts):
     checks.assert_learned_roughly_alike(results.pop("bf16")[0], checks.learned_by_transformers(zoo / "qwen3", 3))
     for by_rank in results.values():
         checks.assert_same_run(by_rank[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [
+        ("deepseek", "actor.parallel.ep=2"),
+        ("qwen3_moe", "actor.parallel.tp=2 rollout.tp=1 rollout.ep=2"),
+        ("llama", "actor.parallel.cp=2 critic.parallel.cp=1 critic.parallel.pp=2 critic.parallel.vpp=2"),
+        ("llama", "actor.strategy=fsdp2 critic.strategy=fsdp2 critic.offload=true"),
+        ("llama", "actor.ranks=0 critic.ranks=1 ref.ranks=1"),
+    ],
+)
+def test_experts_cp_interleaving_fsdp_and_placement_agree_over_nccl(zoo, tmp_path, model, overrides):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    spread, alone = ([*cases.ppo_settings(zoo, tmp_path / name), f"model.path={zoo / model}"] for name in "ab")
+    checks.assert_same_run(on_ranks(2, {"run": (cases.run, spread + overrides.split())})["run"][0], cases.run(alone))

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarlhf import Layout, UserError, build_actor
 from megarlhf.config.schema import KernelConfig
-from megarlhf.models import heads, linear, rotary
+from megarlhf.models import experts, heads, linear, rotary
 from megarlhf.models.kernels import choose, using
 from megarlhf.models.weight_map import canonical
 from megarlhf.rollout import decoder, sampling
@@ -52,21 +52,24 @@ def test_the_sparse_products_equal_the_formula(case):
 
 def test_the_paged_kernel_equals_the_formula_under_tritons_interpreter(zoo):
     """Triton reads the variable when it is imported, so this takes a process of its own."""
-    command = [sys.executable, "-m", "tests.support.paged", zoo / "qwen2"]
+    command = [sys.executable, "-m", "tests.support.paged", zoo / "qwen2", zoo / "deepseek"]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.stdout.split() == ["passed"] * (len(paged.CASES) + 1), done.stderr
+    assert done.stdout.split() == ["passed"] * (len(paged.CASES) + len(paged.LATENT_CASES) + 2), done.stderr
 
 
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 163 * 1024), (90, 227 * 1024)])
-@pytest.mark.parametrize(("dtype", "heads", "dim"), [("bf16", 28, 128), ("bf16", 8, 256), ("fp32", 12, 20)])
-def test_the_paged_kernel_compiles(capability, shared_bytes, dtype, heads, dim):
+@pytest.mark.parametrize(
+    ("dtype", "heads", "dim", "keys_only"),
+    [("bf16", 28, 128, 0), ("bf16", 8, 256, 0), ("fp32", 12, 20, 0), ("bf16", 64, 576, 64)],
+)
+def test_the_paged_kernel_compiles(capability, shared_bytes, dtype, heads, dim, keys_only):
     import triton
     from triton.backends.compiler import GPUTarget
 
     from megarlhf.rollout.paged import attend, constants
 
     query = torch.empty(1, heads, dim, dtype={"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
-    sizes = constants(query, torch.empty(2, 4, 1, 16, dim))
+    sizes = constants(query, torch.empty(2, 4, 1, 16, dim), keys_only)
     types = [f"*{dtype}"] * 3 + ["*i64"] * 3 + [f"*{dtype}", "*fp32", "i32", "i32"] + ["constexpr"] * len(sizes)
     source = triton.compiler.ASTSource(attend, dict(zip(attend.arg_names, types, strict=True)), sizes)
     kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32))
@@ -90,7 +93,8 @@ def test_bursts_through_the_static_buffers_draw_the_same_tokens(zoo, monkeypatch
     torch.testing.assert_close(rollout.log_probs, expected.log_probs, atol=1e-5, rtol=0)
 
 
-def test_a_burst_reads_nothing_back_and_repeats_the_same_calls_on_the_same_buffers(zoo, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "aligned"])
+def test_a_burst_reads_nothing_back_and_repeats_the_same_calls_on_the_same_buffers(zoo, monkeypatch, name):
     """A graph replays a fixed list of calls, so no size or number in them may depend on the batch."""
     calls, steps = [], []
 
@@ -117,8 +121,9 @@ def test_a_burst_reads_nothing_back_and_repeats_the_same_calls_on_the_same_buffe
     monkeypatch.setattr(decoder.Decoder, "run", recorded)
     monkeypatch.setattr(decoder.PagedCache, "decode", decode)
     monkeypatch.setitem(decoder.BURST, "cpu", 4)
-    with using(replace(doctor.PLAIN, cuda_graphs=True)):
-        generate(build_actor(zoo / "llama"), Sampling(3, 20, top_k=20, top_p=0.9), running=5)
+    with using(replace(doctor.PLAIN, cuda_graphs=True, grouped_experts=True)):
+        actor = build_actor(zoo / name, dtype="bfloat16" if name == "aligned" else "float32")
+        HybridEngine(actor, 1, 0.1, 5, 1000).generate(PROMPTS, Sampling(3, 20, top_k=20, top_p=0.9), name == "aligned")
     assert len(steps) > 20 and all(step == steps[0] for step in steps) and len(steps[0][0]) > 100
     assert not [name for name, _ in calls if re.search("scalar_dense|item|nonzero|masked_select|unique|equal", name)]
 
@@ -150,7 +155,17 @@ def test_each_fused_function_is_one_graph_with_the_same_results(zoo, monkeypatch
     with using(replace(doctor.PLAIN, compile=True)):
         torch.testing.assert_close(head_and_rotary(), plain)
         assert generation.generate(PROMPTS, settings).groups == expected.groups
-    fused = heads._statistics, heads._gradient, rotary.rotate, sampling._perturb, sampling._log_masses
+        gate_up, weights = torch.randn(5, 8), torch.rand(5)
+        activated = gate_up[:, :4] * gate_up[:, :4].sigmoid() * gate_up[:, 4:] * weights[:, None]
+        torch.testing.assert_close(experts._activate(gate_up, weights), activated)
+    fused = (
+        heads._statistics,
+        heads._gradient,
+        rotary.rotate,
+        sampling._perturb,
+        sampling._log_masses,
+        experts._activate,
+    )
     assert traced == {function.__name__ for function in fused}
 
 
@@ -175,10 +190,10 @@ def test_a_path_that_cannot_run_is_refused(zoo, tmp_path):
 def test_the_doctor_passes_two_ranks():
     status, output = torchrun(2, "-m", "megarlhf", "doctor")
     assert status == 0 and f"torch {torch.__version__}" in output and "kernels.compile: off; it needs a GPU" in output
-    assert re.findall(r"^ok +(.*?):", output, re.M)[-3:] == [
+    assert re.findall(r"^ok +(.*?):", output, re.M)[-6:] == [
         "all that are on",
-        "the same at tp=2 pp=1",
-        "the same at tp=1 pp=2",
+        "the same with experts and latent attention",
+        *(f"the same at {name}" for name in ("tp=2 pp=1", "tp=1 pp=2", "ep=2", "cp=2 with fsdp2")),
     ]
 
 
@@ -190,7 +205,8 @@ def test_the_doctor_finds_a_path_that_is_a_little_wrong(monkeypatch, capsys, dty
     monkeypatch.setattr(decoder.PagedCache, "_paged", forgetful)
     with using(replace(doctor.PLAIN, paged_attention=True, cuda_graphs=True)):
         assert not doctor.doctor(dtype)
-    assert re.findall(r"^FAILED (.*?):", capsys.readouterr().out, re.M) == ["paged_attention", "all that are on"]
+    failed = re.findall(r"^FAILED (.*?):", capsys.readouterr().out, re.M)
+    assert failed == ["paged_attention", "all that are on", "the same with experts and latent attention"]
 
 
 def test_prompts_that_begin_alike_learn_as_in_transformers(zoo):

@@ -85,6 +85,8 @@ def store_head(offset):
         (build_actor, "llama", None, {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         (build_actor, "llama", None, {"hidden_act": "gelu"}, "Supported: silu"),
         (build_actor, "llama", None, {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        (build_actor, "deepseek", None, {"scoring_func": "softmax"}, "scoring_func=softmax is not supported"),
+        (build_actor, "qwen3_moe", None, {"use_sliding_window": True, "sliding_window": 4}, "sliding-window"),
         (build_actor, "qwen3", None, {"use_sliding_window": True, "sliding_window": 4, "layer_types": None,
                                       "max_window_layers": 1}, "sliding-window"),
     ],
@@ -157,7 +159,10 @@ def test_a_gradient_that_is_not_finite_changes_no_weight(zoo):
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("Qwen2-7B-Instruct", 7_615_616_512), ("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920)],
+    [
+        *(("Qwen2-7B-Instruct", 7_615_616_512), ("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920)),
+        *(("Qwen3-30B-A3B", 30_532_122_624), ("DeepSeek-V3", 671_026_419_200)),
+    ],
 )
 def test_the_map_counts_real_models(shared_data, name, parameters):
     assert WeightMap(Pretrained(shared_data / "model_configs" / name).architecture).elements == parameters

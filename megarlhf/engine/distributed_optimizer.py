@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from megarlhf.config.schema import OptimConfig
+from megarlhf.config.schema import TrainedConfig
 from megarlhf.engine.offload import Offload
 from megarlhf.engine.optimizer import Optimizer, Slice
 from megarlhf.models.kernels import kernels
@@ -18,10 +18,10 @@ from megarlhf.parallel.megatron import prepare_megatron, typed_as_cuda, unaligne
 
 
 class DistributedOptimizer(Optimizer):
-    def __init__(self, model: Transformer, config: OptimConfig, grad_clip: float, offload: bool) -> None:
-        super().__init__(model, grad_clip)
+    def __init__(self, model: Transformer, training: TrainedConfig, offload: bool) -> None:
+        super().__init__(model, training.grad_clip)
         prepare_megatron()
-        groups = model.mesh.groups
+        config, groups = training.optim, model.mesh.groups
         overlap = bool(kernels().overlap_grad_reduce) and model.mesh.dp.size() > 1
         options = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap

@@ -6,12 +6,12 @@ from functools import cache
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.optim.adamw import adamw
 
-from megarlhf.config.schema import OptimConfig
+from megarlhf.config.schema import TrainedConfig
 from megarlhf.engine.optimizer import Optimizer, Slice
 from megarlhf.models.experts import LocalExperts
 from megarlhf.models.transformer import Transformer, kept_part
@@ -27,9 +27,9 @@ def load_sharded(model: Transformer, trainable: bool, offload: bool) -> None:
     precision = MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)
     policy = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
 
-    units = [
-        (m, model.mesh.expert_dp) for m in model.modules() if isinstance(m, LocalExperts) and model.mesh.layout.ep > 1
-    ]
+    units: list[tuple[nn.Module, dist.ProcessGroup]] = []
+    if model.mesh.layout.ep > 1:
+        units += [(module, model.mesh.expert_dp) for module in model.modules() if isinstance(module, LocalExperts)]
     units += [(layer, model.mesh.dp) for layer in model.blocks[0].layers]
     for module, group in [*units, (model, model.mesh.dp)]:
         # The head runs after the model's forward, and needs the weights that are left to the whole model.
@@ -64,9 +64,9 @@ def drop_gathered(model: Transformer) -> None:
 class ShardedOptimizer(Optimizer):
     """Each row's gradients are summed over the replicas as backward goes, so no rank holds a whole model's."""
 
-    def __init__(self, model: Transformer, config: OptimConfig, grad_clip: float) -> None:
-        super().__init__(model, grad_clip)
-        self._config, self._updates, self._users = config, 0, 0
+    def __init__(self, model: Transformer, training: TrainedConfig) -> None:
+        super().__init__(model, training.grad_clip)
+        self._config, self._updates, self._users = training.optim, 0, 0
         weights = model.weights
         self._names = [name for name, rule in model.rules.items() if not rule.frozen and weights[name].numel()]
         self._moments = {

@@ -78,10 +78,10 @@ class Role:
         model = Transformer(self.source, self.weight_map, self.mesh, self.dtype, bool(training and training.recompute))
         if self.mesh.layout.fsdp:
             load_sharded(model, training is not None, offload)
-            self.optimizer = training and ShardedOptimizer(model, training.optim, training.grad_clip)
+            self.optimizer = ShardedOptimizer(model, training) if training else None
         else:
             model.load(trainable=training is not None)
-            self.optimizer = training and DistributedOptimizer(model, training.optim, training.grad_clip, offload)
+            self.optimizer = DistributedOptimizer(model, training, offload) if training else None
         self.model, self.weights = model, Offload(model.parameters, offload and not self.mesh.layout.fsdp)
 
     def save_pretrained(self, folder: str | Path) -> None:

@@ -64,7 +64,7 @@ class Routing:
 
     def finish(self) -> "Load":
         dist.all_reduce(self._sums, group=self._model.mesh.all)
-        return Load(*self._sums, self._sizes.active)
+        return Load(self._sums[0], self._sums[1], self._sizes.active)
 
 
 @dataclass(frozen=True)

@@ -146,8 +146,8 @@ def describe(model: Transformer, dtype: torch.dtype, folder: Path) -> None:
     config = dict(source.raw_config)
     for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]:
         config[key] = str(dtype).removeprefix("torch.")
-    for key in ("quantization_config", "auto_map"):  # the weights are dequantised, and no code is copied
-        config.pop(key, None)
+    config.pop("quantization_config", None)
+    config.pop("auto_map", None)  # it names files of code, which are not copied
     if source.draft_tensors:
         config["num_nextn_predict_layers"] = 0
     if model.weight_map.scalar_head:

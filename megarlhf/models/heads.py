@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from megarlhf.models.kernels import fused
+from megarlhf.models.limits import CHUNK_LOGITS
 from megarlhf.models.linear import project
 from megarlhf.parallel.mesh import Mesh
-
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}  # the most that exist at once
 
 
 @dataclass(frozen=True)

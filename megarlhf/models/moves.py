@@ -77,10 +77,11 @@ class Resharding:
         self.holders, self.layout = holders, generation
         self.places = holders.layout.places_for_generation(generation, len(holders.places))
         self._all = cache(lambda place: by_tensor(holders.weight_map.pieces(generation, place)))
+        self._bytes = cache(self._count_bytes)
 
     def needed(self, rank: int) -> Wanted:
         """All that a rank generates with."""
-        return self._all(self.places[rank]._replace(replica=0, copy=0))
+        return self._all(self._kind(rank))
 
     def shared(self, rank: int) -> list[Rule]:
         layout, before, after = self.holders.layout, self.holders.places[rank], self.places[rank]
@@ -93,4 +94,11 @@ class Resharding:
     def received_bytes(self, rank: int, itemsize: int) -> int:
         needed, size = self.needed(rank), self.holders.size
         own = sum(size(move.held.tensor, move.box, itemsize) for move in self.holders.moves(rank, rank, needed))
-        return sum(size(piece.tensor, piece.box, itemsize) for pieces in needed.values() for piece in pieces) - own
+        return self._bytes(self._kind(rank), itemsize) - own
+
+    def _kind(self, rank: int) -> Place:
+        return self.places[rank]._replace(replica=0, copy=0)
+
+    def _count_bytes(self, place: Place, itemsize: int) -> int:
+        size = self.holders.size
+        return sum(size(piece.tensor, piece.box, itemsize) for some in self._all(place).values() for piece in some)

@@ -47,15 +47,16 @@ class Header(NamedTuple):
 class Pretrained:
     """`label` names the model in messages. With a `seed`, weights are drawn and the folder needs none."""
 
-    def __init__(self, path: str | Path, label: str = "", seed: int | None = None) -> None:
+    def __init__(self, path: str | Path, label: str = "", seed: int | None = None, config_only: bool = False) -> None:
         self.name, self.seed = str(path), seed
         self._maps: dict[tuple[bool, bool], WeightMap] = {}
         self._label = f"{label}={path}" if label else str(path)
         with about(self._label):
-            self.folder = find_folder(self.name, ["config.json", "generation_config.json", *TOKENIZER_FILES])
+            others = [] if config_only else ["generation_config.json", *TOKENIZER_FILES]
+            self.folder = find_folder(self.name, ["config.json", *others])
             self.raw_config = read_json(self.folder / "config.json")
             self._read_config()
-            self.tokenizer = load_tokenizer(self.folder)
+            self.tokenizer: Any = None if config_only else load_tokenizer(self.folder)
             self.eos_ids = self._eos_ids()
         # Embeddings often have spare rows. No token stands for them, so no distribution includes them.
         rows = self.architecture.embedding_rows

@@ -1,21 +1,23 @@
 """Moving weights to where another layout needs them, from rank to rank, in rounds of bounded size."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megarlhf.models.limits import BUCKET_BYTES
 from megarlhf.models.moves import Move, Wanted
 from megarlhf.models.pieces import volume
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 
-BUCKET_BYTES = 2**28  # a rank's send and receive buffers, together
+T = TypeVar("T")
+
 _MESSAGES = 1024  # about the most that a rank has under way
 
 
@@ -95,16 +97,15 @@ class Transfer:
             for comes_in, side in ((True, self.incoming), (False, self.outgoing))
             for rank, moves in side.items()
         ]
-        return [[entry for entries in turn for entry in entries] for turn in zip_longest(*by_peer, fillvalue=[])]
+        return _in_turns(by_peer)
 
-    def _cut(self, moves: list[Move], peers: int) -> Iterator[list[Message]]:
+    def _cut(self, moves: list[Move], peers: int) -> list[list[Message]]:
         """What goes between two ranks, round by round: one message through the buffers, and some that skip them."""
         direct, each = [Message([move], True) for move in moves if self._goes_direct(move)], max(_MESSAGES // peers, 1)
         batches = [direct[start : start + each] for start in range(0, len(direct), each)]
         rest = sorted((move for move in moves if not self._goes_direct(move)), key=lambda m: self._dtype(m).itemsize)
         buffered = [[Message(run, False)] for run in self._fill(rest, self._bucket_bytes // peers)]
-        for first, second in zip_longest(batches, buffered, fillvalue=[]):
-            yield first + second
+        return _in_turns([batches, buffered])
 
     def _fill(self, moves: list[Move], quota: int) -> list[list[Move]]:
         """Runs of one dtype and at most `quota` bytes, or one row."""
@@ -129,3 +130,8 @@ class Transfer:
 
     def _dtype(self, move: Move) -> torch.dtype:
         return torch.float32 if move.held.tensor in self._model.weight_map.frozen else self._model.dtype
+
+
+def _in_turns(schedules: list[list[list[T]]]) -> list[list[T]]:
+    """Several lists of rounds, side by side."""
+    return [[entry for entries in turn for entry in entries or ()] for turn in zip_longest(*schedules)]

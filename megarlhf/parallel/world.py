@@ -76,7 +76,11 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info()[0]
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self.local_size
+        return self.total_memory()
+
+    def total_memory(self) -> int:
+        """Of this rank's device, likewise."""
+        return torch.cuda.mem_get_info()[1] if self.device.type == "cuda" else host_memory() // self.local_size
 
     def dtype(self, name: str) -> torch.dtype:
         """The dtype that a value of `model.dtype` means here."""
@@ -131,6 +135,10 @@ def _join() -> World:
         dist.init_process_group(backend, timeout=TIMEOUT, store=rendezvous.store(), rank=rank, world_size=size)
         atexit.register(_leave)
     return World(dist.get_rank(), dist.get_world_size(), local_size, device, host_group(device))
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def reuse_freed_memory() -> None:

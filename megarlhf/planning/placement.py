@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -35,7 +34,8 @@ def ranks_of(config: Config, name: str, size: int) -> tuple[int, ...]:
     return tuple(sorted(ranks))
 
 
-def check_none_idle(config: Config, names: Iterable[str], size: int) -> None:
+def check_none_idle(config: Config, size: int) -> None:
+    names = [*config.roles(), *[REWARD] * (config.scores and config.reward.uses_model)]
     if idle := set(range(size)).difference(*(ranks_of(config, name, size) for name in names)):
         raise UserError(
             f"No role is on rank {min(idle)}{f', nor on {len(idle) - 1} more' * (len(idle) > 1)}. Add to a role's "

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from megarlhf.engine.builders import Actor
+from megarlhf.models.limits import BUCKET_BYTES
 from megarlhf.models.moves import Resharding
-from megarlhf.models.transfer import BUCKET_BYTES, Transfer
+from megarlhf.models.transfer import Transfer
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.layout import Layout
 from megarlhf.parallel.mesh import Mesh

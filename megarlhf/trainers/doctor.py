@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -44,6 +44,20 @@ _MODEL = {
     "initializer_range": 0.12,  # large enough that attention which goes wrong shows in the log-probs
     "eos_token_id": [0, 1, 2, 3, 4, 5, 6, 7],
 }
+_MIXTURE = {  # every token takes all experts, so that no rounding changes its route
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    **{"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0},
+    **{"q_lora_rank": 48, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32},
+}
+_LAYOUTS = {
+    "tp=2 pp=1": Layout(tp=2),
+    "tp=1 pp=2": Layout(pp=2),
+    "ep=2": Layout(ep=2),
+    "cp=2 with fsdp2": Layout(cp=2, strategy="fsdp2"),
+}
 # The most that log-probs may differ on average and gradient norms in ratio; the least share of equal first tokens.
 _LIMITS = {torch.float32: (1e-4, 1e-3, 0.95), torch.bfloat16: (0.05, 0.05, 0.75)}
 
@@ -60,20 +74,32 @@ def doctor(dtype_name: str) -> bool:
     dtype = world().dtype(dtype_name)
     for line in _describe(dtype):
         _say(line)
+    checks: dict[str, Callable[[], tuple[bool, str]]] = {"collectives": _check_collectives}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(_MODEL))
-        run = partial(_train_and_sample, Pretrained(folder, seed=0), dtype)
-        plain = cache(lambda: run(PLAIN, Layout()))
-        checks: dict[str, Callable[[], tuple[bool, str]]] = {"collectives": _check_collectives}
-        cases = {"plain paths": (PLAIN, Layout())}
-        cases |= {name: (replace(PLAIN, **{name: True}), Layout()) for name, on in asdict(kernels()).items() if on}
-        cases["all that are on"] = kernels(), Layout()
-        for layout in (Layout(tp=2), Layout(pp=2)) if world().size % 2 == 0 else ():
-            cases[f"the same at tp={layout.tp} pp={layout.pp}"] = kernels(), layout
-        checks |= {name: partial(lambda case: compare(run(*case), plain()), case) for name, case in cases.items()}
+        dense, mixture = (_open(Path(folder), config) for config in (_MODEL, _MODEL | _MIXTURE))
+        plain = cache(lambda source: _train_and_sample(source, dtype, PLAIN, Layout()))
+        cases = {"plain paths": (dense, PLAIN, Layout())}
+        for name in (name for name, on in asdict(kernels()).items() if on):
+            cases[name] = mixture if name == "grouped_experts" else dense, replace(PLAIN, **{name: True}), Layout()
+        cases["all that are on"] = dense, kernels(), Layout()
+        cases["the same with experts and latent attention"] = mixture, kernels(), Layout()
+        for name, layout in _LAYOUTS.items() if world().size % 2 == 0 else ():
+            cases[f"the same at {name}"] = mixture if layout.ep > 1 else dense, kernels(), layout
+
+        def check(source: Pretrained, chosen: KernelConfig, layout: Layout) -> tuple[bool, str]:
+            return compare(_train_and_sample(source, dtype, chosen, layout), plain(source))
+
+        checks |= {name: partial(check, *case) for name, case in cases.items()}
         passed = [_report(name, check) for name, check in checks.items()]
     _say("All is well." if all(passed) else "Turn a path that failed off with kernels.NAME=false, and report it.")
     return all(passed)
+
+
+def _open(parent: Path, config: dict[str, Any]) -> Pretrained:
+    folder = parent / config["model_type"]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return Pretrained(folder, seed=0)
 
 
 def _describe(dtype: torch.dtype) -> Iterator[str]:
@@ -132,7 +158,7 @@ def _train_and_sample(source: Pretrained, dtype: torch.dtype, chosen: KernelConf
     groups = [Group(system + words(70), [words(40) for _ in range(3)]) for _ in range(8)]
     with using(chosen):
         actor = Actor(source, layout, dtype, 400, training=TrainedConfig(optim=OptimConfig(lr=0)))
-        rollout = HybridEngine(actor, layout.tp, 0.1, 24, 400).generate(
+        rollout = HybridEngine(actor, layout.tp, 0.1, 24, 400, layout.ep).generate(
             [group.prompt for group in groups], Sampling(4, 24, top_p=0.9)
         )
         head = actor.head(0.8, entropy=True)

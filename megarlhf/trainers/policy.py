@@ -1,7 +1,7 @@
 """What the tasks that train a language model share: its reference, sampling, and validation."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from statistics import fmean
 
@@ -14,6 +14,7 @@ from megarlhf.data.examples import Example
 from megarlhf.data.group import Group, response_lengths
 from megarlhf.engine.builders import Actor
 from megarlhf.monitoring import quality
+from megarlhf.parallel.world import world
 from megarlhf.planning.placement import generation_layout
 from megarlhf.rollout.engine import HybridEngine, Rollout
 from megarlhf.rollout.sampling import Sampling
@@ -53,15 +54,16 @@ class PolicyTask(Task):
     ) -> tuple[Rollout, list[Example]]:
         """The same prompts, with fresh responses in place of any logged ones."""
         rollout = self.engine.generate([example.prompt.ids for example in examples], sampling, routed)
-        source, cuts, sampled = self.actor.source, iter(rollout.truncated), []
+        responses = [ids for group in rollout.groups for ids in group.responses]
+        words = [ids if cut else ids[:-1] for ids, cut in zip(responses, rollout.truncated, strict=True)]
+        decode = partial(
+            self.actor.source.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        texts, cuts = iter(world().deal(lambda mine: list(map(decode, mine)), words)), iter(rollout.truncated)
+        sampled = []
         for example, group in zip(examples, rollout.groups, strict=True):
-            truncated = list(islice(cuts, sampling.n))
-            words = [ids if cut else ids[:-1] for ids, cut in zip(group.responses, truncated, strict=True)]
-            texts = [
-                source.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-                for ids in words
-            ]
-            sampled.append(Example(example.prompt, group, example.references, texts, truncated))
+            own = list(islice(texts, sampling.n)), list(islice(cuts, sampling.n))
+            sampled.append(Example(example.prompt, group, example.references, *own))
         return rollout, sampled
 
     def _validate(self, examples: list[Example]) -> Metrics:

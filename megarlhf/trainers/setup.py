@@ -9,10 +9,13 @@ from megarlhf.data.order import Batches
 from megarlhf.data.table import Table
 from megarlhf.engine.builders import AnyRole, RewardModel
 from megarlhf.errors import UserError
-from megarlhf.models.pretrained import Pretrained, open_with_tokenizer
+from megarlhf.models.pretrained import Pretrained, Purpose, open_with_tokenizer
+from megarlhf.models.weight_map import WeightMap
 from megarlhf.parallel.team import Team
-from megarlhf.parallel.world import world
+from megarlhf.parallel.world import host_memory, world
 from megarlhf.planning.placement import REWARD, check_none_idle, generation_layout, place, ranks_of
+from megarlhf.planning.plan import Machine
+from megarlhf.planning.report import announce
 from megarlhf.rewards.classifier import ClassifierScorer
 from megarlhf.rewards.function import FunctionScorer
 from megarlhf.rewards.managers import build_manager
@@ -50,10 +53,13 @@ def read_inputs(config: Config) -> Inputs:
     train, val = [*(split.table for split in splits), Table()][:2]
     batches = Batches(len(train), config)
     together(lambda: _check_sizes(config, policy, train, val, batches))
-    together(lambda: policy.weight_map("reward" if config.task == "reward_model" else "policy", trained=True))
-    if "critic" in models:
-        together(lambda: models["critic"].weight_map("value"))
-    model = _load_reward_model(config) if config.scores and config.reward.uses_model else None
+    purposes: dict[str, Purpose] = {"actor": "reward" if config.task == "reward_model" else "policy", "critic": "value"}
+    maps = together(lambda: {n: model.weight_map(purposes.get(n, "policy"), True) for n, model in models.items()})
+    by_model = config.scores and config.reward.uses_model
+    sharded = _open_reward_model(config) if by_model else None
+    maps |= {REWARD: sharded.weight_map("reward")} if sharded else {}
+    together(lambda: _announce(config, maps))
+    model = _load_reward_model(config, sharded) if by_model else None
     rewards = None if manager is None else Rewards(manager, function, model)
     return Inputs(models, train, val, batches, rewards, _identity(config, models, contents, len(train)))
 
@@ -98,7 +104,7 @@ def _open_roles(config: Config, policy: Pretrained) -> dict[str, Pretrained]:
                 "token ids. Choose a model with the same tokenizer."
             )
     placed = {name: place(config, name, model.architecture, world().size) for name, model in models.items()}
-    check_none_idle(config, [*models, *[REWARD] * (config.scores and config.reward.uses_model)], world().size)
+    check_none_idle(config, world().size)
     generation_layout(config, policy.architecture, len(placed["actor"].ranks))
     return models
 
@@ -116,21 +122,32 @@ def _check_sizes(config: Config, policy: Pretrained, train: Table, val: Table, b
         check_horizon(config, config.data.train_batch_size * int(train.group_sizes().max()))
 
 
-def _load_reward_model(config: Config) -> PlacedScorer:
-    """As a role if it is of one of our families and has one output; else as Transformers' model, on each rank."""
+def _announce(config: Config, maps: dict[str, WeightMap]) -> None:
+    job = world()
+    if job.rank == 0:
+        machine = Machine(job.size, job.local_size, job.total_memory(), host_memory(), job.device.type)
+        announce(config, maps, machine, job.dtype(config.model.dtype).itemsize)
+
+
+def _open_reward_model(config: Config) -> Pretrained | None:
+    """If it is of one of our families and has one output, and so can be a role."""
     settings, actor = config.reward.model, config.actor
     try:
-        source = world().together(lambda: open_sharded(settings))
+        return world().together(lambda: open_sharded(settings))
     except UserError as error:
         sizes = settings.parallel, settings.ppo_max_token_len_per_gpu, settings.strategy
         if sizes != (actor.parallel, actor.ppo_max_token_len_per_gpu, "megatron"):
             raise type(error)(
                 f"{error} So it cannot be a role: leave its parallel sizes, strategy and token limit out."
             ) from None
-        team, loaded = Team(ranks_of(config, REWARD, world().size)), []
-        dtype = world().dtype(config.model.dtype)
-        team.run(lambda: loaded.append(world().together(lambda: ClassifierScorer(settings, dtype))))
         log.info("The reward model runs whole on each rank, through Transformers. Why it is not sharded: %s", error)
-        return PlacedScorer(team, lambda samples: loaded[0](samples))
-    role = build_role(RewardModel, source, REWARD, config)
-    return PlacedScorer(role.team, ShardedScorer(role))
+        return None
+
+
+def _load_reward_model(config: Config, source: Pretrained | None) -> PlacedScorer:
+    if source:
+        role = build_role(RewardModel, source, REWARD, config)
+        return PlacedScorer(role.team, ShardedScorer(role))
+    team, dtype, loaded = Team(ranks_of(config, REWARD, world().size)), world().dtype(config.model.dtype), []
+    team.run(lambda: loaded.append(world().together(lambda: ClassifierScorer(config.reward.model, dtype))))
+    return PlacedScorer(team, lambda samples: loaded[0](samples))

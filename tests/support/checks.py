@@ -60,10 +60,14 @@ def assert_learned_alike(by_rank, expected):
     assert_slices_match([result["weights"] for result in by_rank], expected["weights"], atol=1e-4)
 
 
-def assert_same_run(run, expected):
+def assert_same_run(run, expected, scored_by_a_model=False):
     """The same tokens, and all the same metrics but those of speed, traffic and rounding."""
     (metrics, rollouts), (expected_metrics, expected_rollouts) = run, expected
-    assert rollouts == expected_rollouts
+    if scored_by_a_model:  # its scores are rounded like any other output
+        near = [
+            [line | {"score": pytest.approx(line["score"], abs=1e-5)} for line in step] for step in expected_rollouts
+        ]
+    assert rollouts == (near if scored_by_a_model else expected_rollouts)
     assert [line.keys() for line in metrics] == [line.keys() for line in expected_metrics]
     for line, expected_line in zip(metrics, expected_metrics, strict=True):
         for tag, value in line.items():

@@ -91,6 +91,8 @@ def build_zoo(root):
     save_model(root / "bf16", "qwen3", dtype=torch.bfloat16)
     save_model(root / "reward", "llama", AutoModelForSequenceClassification, num_labels=1)
     save_model(root / "moe_reward", "deepseek", AutoModelForSequenceClassification, num_labels=1, q_lora_rank=None)
+    aligned = {"hidden_size": 16, "moe_intermediate_size": 8, "qk_nope_head_dim": 8}  # as the GPU's kernels need
+    save_model(root / "aligned", "deepseek", **aligned)
     generation = {"eos_token_id": [2, 7], "do_sample": True, "top_k": 2, "repetition_penalty": 3.0}
     (root / "llama" / "generation_config.json").write_text(json.dumps(generation))
     draw = random.Random(0)

@@ -1,0 +1,107 @@
+"""Memory on CPU ranks: a pass's beside the planner's estimate, and a rank's under each way to spread a run.
+
+python benchmarks/memory.py
+"""
+
+import argparse
+import ctypes
+import json
+import subprocess
+import sys
+import tempfile
+from itertools import accumulate
+from pathlib import Path
+
+import harness
+import torch
+
+from megarlhf import Group, Layout
+from megarlhf.config.load import load_config
+from megarlhf.config.schema import TrainedConfig
+from megarlhf.engine.builders import Actor
+from megarlhf.models.pretrained import Pretrained
+from megarlhf.parallel.world import world
+from megarlhf.planning.activations import Pass, working_bytes
+from megarlhf.planning.plan import Machine, Plan
+from megarlhf.trainers.ppo import PPO
+from megarlhf.trainers.setup import read_inputs
+
+COMMON = {"hidden_size": 512, "num_hidden_layers": 8, "vocab_size": 8192, "moe_intermediate_size": 192}
+MODELS = {  # in the proportions of Qwen2-7B, Qwen3-30B-A3B and DeepSeek-V3
+    "qwen2": {"intermediate_size": 2688, "num_attention_heads": 8, "num_key_value_heads": 1},
+    "qwen3_moe": {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128, "num_experts": 16},
+    "deepseek_v3": {"intermediate_size": 1280, "num_attention_heads": 8, "num_key_value_heads": 8}
+    | {"first_k_dense_replace": 1, "n_routed_experts": 32, "q_lora_rank": 112, "kv_lora_rank": 40},
+}
+RUNS = {  # ranks, overrides
+    "One process": (1, ""),
+    "Distributed optimizer, 4 ranks": (4, ""),
+    "FSDP2, 4 ranks": (4, "actor.strategy=fsdp2 critic.strategy=fsdp2 ref.strategy=fsdp2"),
+    "Actor on 2 ranks, critic and reference on one each": (4, "actor.ranks=0-1 critic.ranks=2 ref.ranks=3"),
+}
+MIB = 2**20
+
+
+def activations(family: str, recompute: bool) -> str:
+    """One update on a row of 2 prompts x (256 + 4 x 192) tokens, after one that made the optimizer's state."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps({"model_type": family} | COMMON | MODELS[family]))
+        actor = Actor(
+            Pretrained(folder, seed=0), Layout(), torch.float32, 2048, training=TrainedConfig(recompute=recompute)
+        )
+    draw = torch.Generator().manual_seed(0)
+    groups = [Group(*(torch.randint(8192, size, generator=draw).tolist() for size in ([256], [4, 193]))) for _ in "ab"]
+    with actor.training():
+        for _ in range(2):
+            with torch.profiler.profile(profile_memory=True) as profile:
+                actor.update(groups, actor.head(1.0, entropy=True), lambda outputs, index: (outputs.sum(), {}), lr=0)
+    changes = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    measured = max(accumulate(size for _, size in changes))
+    estimate = working_bytes(actor.weight_map, Layout(), 0, Pass(2048, 1, 4, "cpu", True, recompute))
+    return f"estimate {estimate / MIB:.0f} MiB, measured {measured / MIB:.0f} MiB ({estimate / measured:.2f})"
+
+
+def resident(field: str) -> int:
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def one_rank(overrides: list[str]) -> None:
+    """Two PPO steps on a few short sequences, so that the models' state is nearly all that there is."""
+    sizes = "data.train_batch_size=4 data.max_response_length=4 rollout.n=1 trainer.total_steps=2"
+    config = load_config(
+        ["+experiment=tiny", f"model.path={harness.MODEL}", "model.random_weights=true", *sizes.split(), *overrides]
+    )
+    inputs, before = read_inputs(config), resident("RssAnon")
+    task = PPO(config, inputs)
+    for step in (1, 2):
+        task.step(step)
+    maps = {name: model.weight_map("value" if name == "critic" else "policy") for name, model in inputs.models.items()}
+    plan = Plan.of(config, maps, Machine(world().size, world().size, 2**40), 4)
+    planned = sum(role.waiting(0) for role in plan.roles.values() if world().rank in role.ranks)
+    figures = world().gather(f"{(resident('RssAnon') - before) / MIB:.0f} ({planned / MIB:.0f})")
+    if world().rank == 0:
+        print(", ".join(figures))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--as-rank", nargs="*", help=argparse.SUPPRESS)
+    if (overrides := parser.parse_args().as_rank) is not None:
+        return one_rank(overrides)
+    for family in MODELS:
+        for recompute in (False, True):
+            print(f"{family}{', recomputed' * recompute}: {activations(family, recompute)}", flush=True)
+    print("MiB that each rank holds between steps (and the planner's):")
+    for name, (ranks, settings) in RUNS.items():
+        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"
+        output = subprocess.check_output(
+            [sys.executable, *launcher, __file__, "--as-rank", *settings.split()], text=True
+        )
+        print(f"{name}: {output.strip()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,265 @@
+"""A run's memory on a given machine: by role, by phase, and in the hosts."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from megarlhf.config.schema import Config, RoleConfig, TrainedConfig
+from megarlhf.models.limits import BUCKET_BYTES
+from megarlhf.models.moves import Holders, Resharding
+from megarlhf.models.weight_map import WeightMap
+from megarlhf.parallel.layout import Layout, Place
+from megarlhf.planning.activations import Pass, working_bytes
+from megarlhf.planning.placement import REWARD, check_none_idle, generation_layout, place
+from megarlhf.planning.state import State, state
+from megarlhf.rollout.scheduler import PAGE, pages_for
+
+GIB = 2**30
+_GPU_RESERVE = 4 * GIB  # for CUDA's context, NCCL's buffers, and what the allocator cannot reuse
+_BATCH_BYTES = 150  # of host memory on every rank, for each response token of a step; benchmarks/scale.py measures it
+_PHASES = {"ref": "ref", REWARD: "reward", "critic": "update_critic", "actor": "update_actor"}
+
+Rank = tuple[tuple[str, int], ...]  # its roles, and its stage in each
+Node = tuple[tuple[Rank, int], ...]  # how many it has of each kind of rank
+
+
+class Machine(NamedTuple):
+    ranks: int
+    per_node: int
+    memory: int  # of a rank's device
+    host_memory: float = math.inf  # of a node
+    device: str = "cuda"
+
+    @property
+    def room(self) -> int:
+        return self.memory - _GPU_RESERVE * (self.device == "cuda")
+
+
+class Peak(NamedTuple):
+    """On the rank where a phase needs most."""
+
+    total: float
+    state: float  # the part that is exact: weights, gradients and optimizers
+
+
+@dataclass(frozen=True)
+class RolePlan:
+    weights: WeightMap
+    settings: RoleConfig
+    layout: Layout
+    ranks: tuple[int, ...]
+    itemsize: int
+    device: str
+    offload: bool
+    batch_tokens: float  # the most that a pass can have, on all replicas together
+
+    @property
+    def trained(self) -> bool:
+        return isinstance(self.settings, TrainedConfig)
+
+    @property
+    def rows(self) -> int:
+        """That a replica runs in one pass."""
+        each = self.batch_tokens / self.layout.replicas(len(self.ranks)) / self.layout.cp
+        return max(math.ceil(each / self.settings.ppo_max_token_len_per_gpu), self.layout.pp)
+
+    @cached_property
+    def states(self) -> list[State]:
+        """On each stage's first rank, which holds as much as any."""
+        ranks, layout = len(self.ranks), self.layout
+        firsts = (Place(0, stage, 0, 0, 0, 0, ranks // layout.tp if layout.fsdp else 1) for stage in range(layout.pp))
+        return [state(self.weights, layout, first, ranks, self.itemsize, self.trained) for first in firsts]
+
+    def working(self, stage: int) -> int:
+        each = self.batch_tokens / self.layout.replicas(len(self.ranks)) / self.layout.cp
+        tokens = math.ceil(min(self.settings.ppo_max_token_len_per_gpu, each))
+        learning = self.trained, getattr(self.settings, "recompute", False)
+        used = working_bytes(
+            self.weights, self.layout, stage, Pass(tokens, self.rows, self.itemsize, self.device, *learning)
+        )
+        return used + self.states[stage].gathered
+
+    def waiting(self, stage: int) -> float:
+        """On the device, between uses."""
+        return 0 if self.offload else self.states[stage].weights + self.states[stage].optimizer
+
+    def in_use(self, stage: int) -> float:
+        return 0 if self.offload and self.layout.fsdp else sum(self.states[stage][:3])
+
+    def in_host(self, stage: int) -> float:
+        own = self.states[stage]
+        return self.offload * (own.weights + own.optimizer + own.gradients * self.layout.fsdp)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    machine: Machine
+    roles: dict[str, RolePlan]  # by their keys in the settings
+    generation: Layout | None
+
+    @classmethod
+    def of(cls, config: Config, models: Mapping[str, WeightMap], machine: Machine, itemsize: int) -> "Plan":
+        check_none_idle(config, machine.ranks)
+        roles, data = {}, config.data
+        for name, weights in models.items():
+            settings: RoleConfig = config.get(name)
+            prompts = min(getattr(settings, "ppo_mini_batch_size", None) or math.inf, data.train_batch_size)
+            layout, ranks = place(config, name, weights.architecture, machine.ranks)
+            tokens = max(prompts, layout.replicas(len(ranks))) * group_tokens(config)
+            offload = settings.offload or (name == "ref" and config.task != "ppo")
+            roles[name] = RolePlan(weights, settings, layout, ranks, itemsize, machine.device, offload, tokens)
+        actor = roles["actor"]
+        generation = generation_layout(config, actor.weights.architecture, len(actor.ranks)) if config.samples else None
+        return cls(config, machine, roles, generation)
+
+    def generating_at(self, layout: Layout | None) -> "Plan":
+        """What is known of the other phases carries over."""
+        other = replace(self, generation=layout)
+        vars(other).update(passes=self.passes, _kinds=self._kinds, offloaded_bytes=self.offloaded_bytes)
+        return other
+
+    @cached_property
+    def _kinds(self) -> set[Node]:
+        placed = tuple((name, role.ranks, role.layout.pp) for name, role in self.roles.items())
+        return _kinds_of_node(placed, self.machine.ranks, self.machine.per_node)
+
+    def _where(self, name: str) -> Iterator[tuple[int, float]]:
+        """Each kind of rank that has a role: its stage, and what the other roles keep there."""
+        for stages in map(dict, {rank for node in self._kinds for rank, _ in node}):
+            if (stage := stages.pop(name, None)) is not None:
+                yield stage, sum(self.roles[other].waiting(at) for other, at in stages.items())
+
+    @cached_property
+    def passes(self) -> dict[str, Peak]:
+        """The phases that score or train."""
+        peaks = {}
+        for name, phase in _PHASES.items():
+            if role := self.roles.get(name):
+                held = [(others + role.in_use(stage), role.working(stage)) for stage, others in self._where(name)]
+                peaks[phase] = Peak(max(map(sum, held)), max(exact for exact, _ in held))
+        return peaks
+
+    @cached_property
+    def _generating(self) -> tuple[float, float]:
+        """The most that a rank holds while weights move, and once they have."""
+        actor, moving, decoding = self.roles["actor"], 0.0, 0.0
+        for stage, others in self._where("actor"):
+            own, shared = actor.states[stage], self.shared_bytes(stage)
+            fetched = own.weights * (actor.offload and not actor.layout.fsdp)
+            held = others + actor.waiting(stage) + self.generation_state.weights - shared
+            moving, decoding = max(moving, held + fetched), max(decoding, held + fetched * bool(shared))
+        return moving, decoding
+
+    @property
+    def generation_state(self) -> State:
+        actor = self.roles["actor"]
+        assert self.generation
+        return state(actor.weights, self.generation, Place(0, 0, 0, 0, 0, 0), len(actor.ranks), actor.itemsize, False)
+
+    def shared_bytes(self, stage: int) -> int:
+        """Of the actor's weights, those that generation uses where they are."""
+        before, after, own = self.roles["actor"].layout, self.generation, self.roles["actor"].states[stage]
+        if before.fsdp or not after:
+            return 0
+        same_experts = before.tp * before.ep == after.tp * after.ep
+        return (own.weights - own.experts) * (before.tp == after.tp) + own.experts * same_experts
+
+    @property
+    def token_bytes(self) -> int:
+        """In a rank's KV cache."""
+        actor = self.roles["actor"]
+        assert self.generation
+        model = actor.weights.architecture
+        return model.layers * math.prod(model.cached(self.generation.tp)) * actor.itemsize
+
+    @property
+    def cache_tokens(self) -> int:
+        """That a replica has room for."""
+        free = max(self.machine.room - self._generating[1], 0)
+        return int(free * self.config.rollout.gpu_memory_utilization / self.token_bytes) // PAGE * PAGE
+
+    @property
+    def samples(self) -> int:
+        """That a replica draws in a step."""
+        assert self.generation
+        replicas = self.generation.replicas(len(self.roles["actor"].ranks))
+        return math.ceil(self.config.data.train_batch_size * self.config.rollout.n / replicas)
+
+    @property
+    def wanted_tokens(self) -> int:
+        """For as many of those as may run at once, at their longest."""
+        data, running = self.config.data, min(self.samples, self.config.rollout.max_num_seqs)
+        prompts = math.ceil(running / self.config.rollout.n)
+        return PAGE * (prompts * pages_for(data.max_prompt_length) + running * pages_for(data.max_response_length))
+
+    @property
+    def phases(self) -> dict[str, Peak]:
+        if not self.generation:
+            return self.passes
+        actor, (moving, decoding) = self.roles["actor"], self._generating
+        prefill = min(actor.settings.ppo_max_token_len_per_gpu, self.wanted_tokens)
+        working = working_bytes(actor.weights, self.generation, 0, Pass(prefill, 1, actor.itemsize, actor.device))
+        buffers = min(BUCKET_BYTES, 2 * (self.generation_state.weights - self.shared_bytes(0)))
+        cached = min(self.cache_tokens, self.wanted_tokens) * self.token_bytes
+        return {"gen": Peak(max(moving + max(buffers, 0), decoding + cached + working), moving), **self.passes}
+
+    @cached_property
+    def offloaded_bytes(self) -> float:
+        """On the fullest node."""
+        return max(
+            sum(count * self.roles[name].in_host(stage) for rank, count in node for name, stage in rank)
+            for node in self._kinds
+        )
+
+    @property
+    def host_bytes(self) -> float:
+        """That, and every rank's copy of the step's batch."""
+        config, machine = self.config, self.machine
+        tokens = config.data.train_batch_size * responses(config) * config.data.max_response_length
+        return self.offloaded_bytes + _BATCH_BYTES * tokens * min(machine.per_node, machine.ranks)
+
+    def reshard_bytes(self) -> tuple[int, int]:
+        """What all ranks together receive in a step, and what they would to hold the whole model each."""
+        actor = self.roles["actor"]
+        assert self.generation
+        holders = Holders(actor.weights, actor.layout, actor.layout.places(len(actor.ranks)))
+        plan, ranks = Resharding(holders, self.generation), range(len(actor.ranks))
+        received = sum(plan.received_bytes(rank, actor.itemsize) for rank in ranks)
+        return received, sum(holders.lacking_bytes(rank, actor.itemsize) for rank in ranks)
+
+    def shortfall(self) -> str:
+        """Why it does not fit, if it does not."""
+        room, data = self.machine.room, self.config.data
+        phase, peak = max(self.phases.items(), key=lambda item: item[1])
+        if peak.total > room:
+            return f"{phase} needs {peak.total / GIB:.1f} GiB, and a rank has {room / GIB:.1f} to use"
+        if self.generation and self.cache_tokens < PAGE * sum(
+            map(pages_for, (data.max_prompt_length, data.max_response_length))
+        ):
+            return "the KV cache has no room for one prompt and response"
+        if self.host_bytes > self.machine.host_memory:
+            return f"a node needs {self.host_bytes / GIB:.0f} GiB of host memory"
+        return ""
+
+
+def responses(config: Config) -> int:
+    """To a prompt. Logged data may have any number; four is assumed."""
+    return {"ppo": config.rollout.n, "sft": 1}.get(config.task, 4)
+
+
+def group_tokens(config: Config) -> int:
+    return config.data.max_prompt_length + responses(config) * config.data.max_response_length
+
+
+@cache
+def _kinds_of_node(roles: tuple[tuple[str, tuple[int, ...], int], ...], size: int, per_node: int) -> set[Node]:
+    """From each role's name, ranks and number of stages."""
+    held: list[list[tuple[str, int]]] = [[] for _ in range(size)]
+    for name, ranks, pp in roles:
+        for number, rank in enumerate(ranks):
+            held[rank].append((name, number * pp // len(ranks)))
+    return {tuple(Counter(map(tuple, held[first : first + per_node])).items()) for first in range(0, size, per_node)}

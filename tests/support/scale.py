@@ -1,0 +1,88 @@
+"""What the ranks run in the tests of placement, experts and the planner."""
+
+import gc
+import os
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from megarlhf.config.load import load_config
+from megarlhf.config.schema import MoEConfig, OptimConfig, TrainedConfig
+from megarlhf.engine.builders import Actor
+from megarlhf.engine.role import Role
+from megarlhf.errors import UserError
+from megarlhf.models.pretrained import Pretrained
+from megarlhf.models.transformer import Transformer
+from megarlhf.parallel.world import world
+from megarlhf.trainers.ppo import PPO
+from megarlhf.trainers.setup import read_inputs
+from tests.support import cases
+
+
+def holdings(overrides):
+    """After one PPO step: the bytes of each role's tensors on this rank, its models, and the step's metrics."""
+    config = load_config(overrides)
+    gc.collect()
+    before = {id(model) for model in gc.get_objects() if type(model) is Transformer or "FSDPTr" in type(model).__name__}
+    task = PPO(config, read_inputs(config))
+    held, update = {}, Role.update
+
+    def measuring(role, *arguments):
+        result = update(role, *arguments)
+        tensors = role.model.weights.values(), cases.gradients(role).values(), role.optimizer.state()
+        held["actor" if role is task.actor else "critic"] = [sum(tensor.nbytes for tensor in some) for some in tensors]
+        return result
+
+    with patch.object(Role, "update", measuring):
+        metrics, _ = task.step(1)
+    if task.reference.role.team.here:
+        held["ref"] = [sum(tensor.nbytes for tensor in task.reference.role.model.weights.values()), 0, 0]
+    models = [m for m in gc.get_objects() if issubclass(type(m), Transformer) and id(m) not in before]
+    return held, len(models), metrics
+
+
+def meeting(overrides, folder):
+    """A run in which roles wait for each other in the middle of their work. It ends only if they work at once."""
+    forward, update, counts = Role._forward, Role.update, {}
+
+    def meet(kind, parties):
+        counts[kind] = counts.get(kind, 0) + 1
+        Path(folder, f"{kind}.{counts[kind]}.{os.environ['RANK']}").touch()
+        deadline = time.monotonic() + 100
+        while len(list(Path(folder).glob(f"{kind}.{counts[kind]}.*"))) < parties:
+            assert time.monotonic() < deadline, f"the others never began their {kind}"
+            time.sleep(0.01)
+
+    def forward_together(role, *arguments):
+        if counts.get("update") or role.purpose == "policy" or counts.get("first"):  # the reference idles in step 1
+            meet("forward", 3)
+        counts["first"] = True
+        return forward(role, *arguments)
+
+    def update_together(role, *arguments):
+        meet("update", 2)
+        return update(role, *arguments)
+
+    Path(folder).mkdir(exist_ok=True)
+    with patch.object(Role, "_forward", forward_together), patch.object(Role, "update", update_together):
+        cases.run(overrides)
+    return counts
+
+
+def refusal(overrides):
+    try:
+        cases.run(overrides)
+    except UserError as error:
+        return str(error)
+
+
+def balance(path, layout, groups, max_tokens, recompute=False):
+    """One update on the auxiliary loss alone, which also moves any routing bias."""
+    moe = MoEConfig(aux_loss_coef=0.5, bias_update_rate=0.01)
+    settings = TrainedConfig(optim=OptimConfig(lr=0), grad_clip=0, recompute=recompute, moe=moe)
+    actor = Actor(Pretrained(path), layout, torch.float32, max_tokens, training=settings)
+    metrics = actor.update(groups, actor.head(1.0), lambda outputs, index: (0 * outputs.sum(), {}), lr=0)
+    world().gather(None)
+    return metrics, cases.slices(actor.model)
