@@ -9,7 +9,7 @@ from megarlhf.parallel.activity import START
 
 _HOLD_LESS = "set actor.offload=true, or raise actor.parallel.tp or actor.parallel.pp"
 _TO_SAVE_MEMORY = {
-    START: f"Use more ranks, {_HOLD_LESS}",
+    START: f"Use more ranks, {_HOLD_LESS}; `megarlhf plan` lists the layouts that fit",
     "gen": "Lower rollout.gpu_memory_utilization or rollout.max_num_seqs, or set actor.offload=true",
     "reward": "Lower reward.model.ppo_max_token_len_per_gpu or reward.workers, or set reward.model.offload=true",
     "ref": "Lower ref.ppo_max_token_len_per_gpu",
