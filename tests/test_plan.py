@@ -116,6 +116,8 @@ def test_one_rank_of_deepseek_on_512_is_built_and_plans_its_reshard(settings):
     plan = plan_of(settings("deepseek_v3"), 512)
     expert = 3 * 7168 * 2048 * 2  # bytes
     assert held == plan.roles["actor"].states[301 // 32].weights > 4 * 32 * expert  # 32 experts in each of 4 layers
-    lacking = plan.generation_state.weights - received
-    assert 4 * 8 * expert < lacking < 4 * 8 * expert + 2**28  # it has its own layers' 8 experts, and their attention
+    # Of each of its own layers it already has 8 experts, the latents' projections, the router and 1/8 of the rest.
+    whole, split = 7168 * (1536 + 576 + 256), 128 * (1536 * 192 + 512 * 256 + 128 * 7168) + expert // 2
+    kept = 4 * (8 * expert + 2 * whole + 2 * split // 8)
+    assert plan.generation_state.weights - received == pytest.approx(kept, abs=2**18)  # and the norms
     assert sent > 15 * 4 * 8 * expert  # to the other stages

@@ -31,7 +31,8 @@ def load_sharded(model: Transformer, trainable: bool, offload: bool) -> None:
     if model.mesh.layout.ep > 1:
         units += [(module, model.mesh.expert_dp) for module in model.modules() if isinstance(module, LocalExperts)]
     units += [(layer, model.mesh.dp) for layer in model.blocks[0].layers]
-    for module, group in [*units, (model, model.mesh.dp)]:
+    units.append((model, model.mesh.dp))
+    for module, group in units:
         # The head runs after the model's forward, and needs the weights that are left to the whole model.
         unit = fully_shard(
             module,
