@@ -15,6 +15,7 @@ $(VENV)/.installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[dev]' $(EXTRA_PACKAGES)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/verl verl==0.9.1  # tests read its config files
 	touch $@
 
 # Two ranks, unless there is exactly one GPU: ranks cannot share one. Settings go in ARGS='trainer.seed=2'.

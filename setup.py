@@ -4,6 +4,10 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["megarlhf*"]), "megarlhf.conf"],
     package_dir={"megarlhf.conf": "conf"},
-    package_data={"megarlhf": ["py.typed"], "megarlhf.conf": ["**/*.yaml", "**/*.json", "**/*.jsonl", "**/*.py"]},
+    package_data={
+        "megarlhf": ["py.typed"],
+        "megarlhf.monitoring": ["*.html"],
+        "megarlhf.conf": ["**/*.yaml", "**/*.json", "**/*.jsonl", "**/*.py"],
+    },
     include_package_data=False,
 )

@@ -18,7 +18,7 @@ import torch
 from megarlhf import Group, Layout
 from megarlhf.config.load import load_config
 from megarlhf.config.schema import TrainedConfig
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.world import world
 from megarlhf.planning.activations import Pass, working_bytes
@@ -54,7 +54,7 @@ def activations(family: str, recompute: bool) -> str:
     with actor.training():
         for _ in range(2):
             with torch.profiler.profile(profile_memory=True) as profile:
-                actor.update(groups, actor.head(1.0, entropy=True), lambda outputs, index: (outputs.sum(), {}), lr=0)
+                actor.optimize(groups, actor.head(1.0, entropy=True), lambda outputs, index: (outputs.sum(), {}), lr=0)
     changes = sorted(
         (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
     )

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from megarlhf import Group, Layout
 from megarlhf.config.schema import TrainedConfig
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.engine.packing import Packer, Row
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.monitoring.speed import forward_flops, peak_flops
@@ -45,7 +45,7 @@ def update(groups: list[Group], max_tokens: int, size: int | None) -> dict[str, 
         actor.packer = Padder(Layout(), 1, max_tokens, size=size)
     for some in (groups[:1], groups):  # the first makes the optimizer's state
         start = time.perf_counter()
-        result = actor.update(some, actor.head(1.0), lambda outputs, index: (-outputs[:, 0].sum(), {}), lr=0)
+        result = actor.optimize(some, actor.head(1.0), lambda outputs, index: (-outputs[:, 0].sum(), {}), lr=0)
     return {
         "seconds": [time.perf_counter() - start],
         "norm": result["grad_norm"],

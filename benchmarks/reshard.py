@@ -20,7 +20,7 @@ from megatron.core.resharding.copy_services import gloo_copy_service
 from megatron.core.resharding.refit import swap_model_weights
 
 from megarlhf import Layout
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.models.limits import BUCKET_BYTES
 from megarlhf.models.moves import by_tensor
 from megarlhf.models.pieces import overlap

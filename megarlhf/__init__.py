@@ -5,8 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megarlhf.builders import build_actor, build_critic, build_reward_model
     from megarlhf.data.group import Group
-    from megarlhf.engine.builders import build_actor, build_critic, build_reward_model
     from megarlhf.errors import UserError
     from megarlhf.parallel.layout import Layout
     from megarlhf.rewards.managers import AbstractRewardManager, ResponseGroup, distill_ranking
@@ -35,9 +35,9 @@ _HOMES = {
     "Layout": "parallel.layout",
     "ResponseGroup": "rewards.managers",
     "UserError": "errors",
-    "build_actor": "engine.builders",
-    "build_critic": "engine.builders",
-    "build_reward_model": "engine.builders",
+    "build_actor": "builders",
+    "build_critic": "builders",
+    "build_reward_model": "builders",
     "distill_ranking": "rewards.managers",
 }
 

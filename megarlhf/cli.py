@@ -6,11 +6,11 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from megarlhf.config.reference import describe_settings
-from megarlhf.config.schema import DTYPES
+from megarlhf.config.schema import DTYPES, Config
 from megarlhf.errors import SharedError, UserError
 
 log = logging.getLogger("megarlhf")
@@ -21,6 +21,7 @@ _WITH_SETTINGS = {
     "plan": "estimate a run's memory from config.json alone, and list the layouts that fit",
 }
 _MOST_GPUS = 16384
+_FROM_VERL = "--from-verl"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,18 +33,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         command.add_argument("overrides", nargs="*", metavar="key=value", help="+experiment=NAME, and those below")
         command.add_argument("--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
+        command.add_argument(
+            _FROM_VERL, nargs="?", metavar="FILE", help="read the overrides, and a YAML file, in verl's keys"
+        )
     plan = commands.choices["plan"]
-    plan.add_argument("--gpus", type=_count, default=8, metavar="N", help="in the whole job (8)")
+    plan.add_argument("--gpus", type=_count, metavar="N", help="in the whole job (8)")
     plan.add_argument("--gpu-memory", type=_gib, default="80", metavar="GIB", help="of one GPU (80)")
-    plan.add_argument("--gpus-per-node", type=_count, default=8, metavar="N", help="(8)")
+    plan.add_argument("--gpus-per-node", type=_count, metavar="N", help="(8)")
     plan.add_argument("--host-memory", type=_gib, default=math.inf, metavar="GIB", help="of one node (no limit)")
     export = commands.add_parser("export", help="write a checkpoint's model as a Hugging Face folder")
     export.add_argument("checkpoint", help="a run's checkpoints/step_N; or the run's folder, for its newest")
     export.add_argument("folder", help="a new folder for the model")
     export.add_argument("--best", action="store_true", help="take the run's best by validation")
     export.add_argument("--role", choices=("actor", "critic"), default="actor")
+    report = commands.add_parser("report", help="write one HTML page on a run, or on several side by side")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
+    report.add_argument("-o", "--output", metavar="FILE", help="report.html in a lone run's folder, else in this one")
     doctor = commands.add_parser("doctor", help="check the installation, the ranks and the fast paths")
     doctor.add_argument("--dtype", choices=DTYPES, default="auto")
+    argv = list(_tie_verl_file(sys.argv[1:] if argv is None else argv))
     arguments, later = parser.parse_known_args(argv)  # overrides may stand on both sides of a flag
     _set_up_output(int(os.environ.get("RANK", 0)))
     try:
@@ -51,23 +59,54 @@ def main(argv: Sequence[str] | None = None) -> None:
             _export(parser.parse_args(argv))
         elif arguments.command == "doctor":
             _doctor(parser.parse_args(argv).dtype)
-        elif arguments.command == "plan":
-            _plan(arguments, arguments.overrides + later)
+        elif arguments.command == "report":
+            _report(parser.parse_args(argv))
         else:
-            _run(arguments.command, arguments.overrides + later, arguments.config_dir)
+            arguments.overrides += later
+            (_plan if arguments.command == "plan" else _run)(arguments)
     except UserError as error:
         _fail(error)
 
 
-def _run(command: str, overrides: list[str], config_dir: str | None) -> None:
-    """Imports come as late as they can, so that a mistyped key is refused without waiting for Megatron."""
+def _tie_verl_file(words: Sequence[str]) -> Iterator[str]:
+    """What follows `--from-verl` may be an override, and Hydra's flags in verl's scripts may be two words each."""
+    rest, from_verl = list(words), any(word.startswith(_FROM_VERL) for word in words)
+    while rest:
+        word = rest.pop(0)
+        if word == _FROM_VERL:
+            is_file = rest and (os.path.isfile(rest[0]) or not re.search(r"=|^-|^~[^/]", rest[0]))
+            word += f"={rest.pop(0) if is_file else ''}"
+        elif from_verl and rest and word in ("--config-path", "--config-name"):
+            word += f"={rest.pop(0)}"
+        yield word
+
+
+def _load(arguments: argparse.Namespace) -> Config:
     from megarlhf.config.load import load_config
+
+    if arguments.from_verl is not None:
+        from megarlhf.config.verl.translate import translate
+
+        translation = translate(arguments.from_verl, arguments.overrides, arguments.config_dir)
+        arguments.overrides, words = translation.overrides, [arguments.command]
+        if arguments.command == "plan" and (machines := translation.machines):
+            arguments.gpus = arguments.gpus or min(math.prod(machines), _MOST_GPUS)
+            arguments.gpus_per_node = arguments.gpus_per_node or machines[1]
+        for flag in ("config_dir", "gpus", "gpus_per_node", "gpu_memory", "host_memory"):
+            if (value := getattr(arguments, flag, None)) not in (None, math.inf, 80 * 2**30):
+                words.append(f"--{flag.replace('_', '-')}={f'{value / 2**30:g}' if 'memory' in flag else value}")
+        log.info("The same in our keys:\n%s", translation.command(words, int(os.environ.get("WORLD_SIZE", 0))))
+    return load_config(arguments.overrides, arguments.config_dir, needs_data=arguments.command != "plan")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    """Imports come as late as they can, so that a mistyped key is refused without waiting for Megatron."""
     from megarlhf.monitoring.watchdog import Watchdog
     from megarlhf.parallel.activity import activity
     from megarlhf.parallel.world import world
 
-    config = world().together(lambda: load_config(overrides, config_dir))
-    if command == "train":
+    config = world().together(lambda: _load(arguments))
+    if arguments.command == "train":
         with Watchdog(config.trainer.timeout):
             with activity.unhurried():
                 from megarlhf.trainers.run import train
@@ -77,19 +116,26 @@ def _run(command: str, overrides: list[str], config_dir: str | None) -> None:
     else:
         from megarlhf.trainers.check_data import check_data
 
-        check_data(config, guess_task=not any(re.match(r"\+*(task|experiment)=", given) for given in overrides))
+        told = any(re.match(r"\+*(task|experiment)=", given) for given in arguments.overrides)
+        check_data(config, guess_task=not told and arguments.from_verl is None)
 
 
-def _plan(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    from megarlhf.config.load import load_config
-
-    config = load_config(overrides, arguments.config_dir, needs_data=False)
+def _plan(arguments: argparse.Namespace) -> None:
+    config = _load(arguments)
 
     from megarlhf.planning.plan import Machine
     from megarlhf.planning.report import print_plan
 
-    per_node = min(arguments.gpus_per_node, arguments.gpus)
-    print_plan(config, Machine(arguments.gpus, per_node, arguments.gpu_memory, arguments.host_memory))
+    gpus = arguments.gpus or 8
+    print_plan(
+        config, Machine(gpus, min(arguments.gpus_per_node or 8, gpus), arguments.gpu_memory, arguments.host_memory)
+    )
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from megarlhf.monitoring.report import write_report
+
+    print(write_report(arguments.runs, arguments.output))
 
 
 def _count(text: str) -> int:

@@ -5,7 +5,7 @@ import torch
 
 from megarlhf import Layout, build_actor
 from megarlhf.config.schema import TrainedConfig
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.models.attention import TiledAttention, VarlenAttention
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.rollout.decoder import Decoder
@@ -105,7 +105,7 @@ def test_replay_closes_the_gap_between_sampler_and_trainer_in_bf16(zoo):
 
 def test_offload_and_generation_give_their_memory_back(zoo):
     def work(actor):
-        actor.update(oracle.GROUPS, actor.head(1.0), lambda outputs, index: (outputs[:, 0].sum(), {}), lr=1e-3)
+        actor.optimize(oracle.GROUPS, actor.head(1.0), lambda outputs, index: (outputs[:, 0].sum(), {}), lr=1e-3)
         HybridEngine(actor, 1, 0.1, 64, 99).generate(PROMPTS, Sampling(8, 40))
 
     roles = [Actor(Pretrained(zoo / "qwen2"), Layout(), torch.bfloat16, 99, True, TrainedConfig()) for _ in range(2)]

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 import megarlhf
 from megarlhf import Group, Layout, UserError, build_actor, build_critic, build_reward_model
 from megarlhf.config.schema import TrainedConfig
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.weight_map import WeightMap
 from tests.support import cases, checks, oracle
@@ -130,7 +130,7 @@ def test_a_tied_head_on_disk_is_exported_too_and_an_older_export_is_replaced(zoo
 
 def test_small_updates_to_a_bf16_checkpoint_survive_export(zoo, tmp_path):
     actor = Actor(Pretrained(zoo / "bf16"), Layout(), torch.float32, 99, training=TrainedConfig())
-    actor.update(GROUPS, actor.head(1.0), lambda outputs, index: (outputs[:, 0].sum(), {}), lr=1e-5)
+    actor.optimize(GROUPS, actor.head(1.0), lambda outputs, index: (outputs[:, 0].sum(), {}), lr=1e-5)
     actor.save_pretrained(tmp_path)
     torch.testing.assert_close(build_actor(tmp_path).model.weights, actor.model.weights, atol=0, rtol=0)
 
@@ -145,7 +145,7 @@ def test_master_weights_add_up_steps_too_small_for_bf16(zoo):
     actor = Actor(Pretrained(zoo / "bf16"), Layout(), torch.bfloat16, 99, offload=True, training=TrainedConfig())
     moved = []
     for _ in range(20):  # a norm's weight is near 1, where bf16 moves in steps of 1/256 or more
-        actor.update(GROUPS, actor.head(1.0), lambda outputs, index: (outputs[:, 0].sum(), {}), lr=5e-4)
+        actor.optimize(GROUPS, actor.head(1.0), lambda outputs, index: (outputs[:, 0].sum(), {}), lr=5e-4)
         with actor.weights.on_device():
             moved.append(actor.model.weights["decoder.final_layernorm.weight"].detach().clone())
     assert torch.equal(moved[0], moved[1]) and not torch.equal(moved[0], moved[-1])
@@ -153,7 +153,9 @@ def test_master_weights_add_up_steps_too_small_for_bf16(zoo):
 
 def test_a_gradient_that_is_not_finite_changes_no_weight(zoo):
     actor = Actor(Pretrained(zoo / "llama"), Layout(), torch.float32, 99, training=TrainedConfig())
-    assert actor.update(GROUPS, actor.head(1.0), lambda outputs, index: (outputs.sum() * math.nan, {}), lr=1.0) is None
+    assert (
+        actor.optimize(GROUPS, actor.head(1.0), lambda outputs, index: (outputs.sum() * math.nan, {}), lr=1.0) is None
+    )
     checks.assert_slices_match([cases.slices(actor.model)], oracle.stored_tensors(zoo / "llama"), atol=0)
 
 

@@ -29,13 +29,14 @@ def lambda_returns(rewards: Tensor, values: Tensor, left: Tensor, longest: int, 
     return _discounted_sums(errors, left, longest, gamma * lam) + values
 
 
-def without_critic(estimator: str, rewards: Tensor, ragged: Ragged, gamma: float) -> Tensor:
-    """Advantages by `grpo`, `rloo` or `reinforce_plus_plus`."""
+def without_critic(estimator: str, rewards: Tensor, ragged: Ragged, gamma: float, by_std: bool = True) -> Tensor:
+    """Advantages by `grpo`, `rloo` or `reinforce_plus_plus`. `by_std` is of the first."""
     if estimator == "reinforce_plus_plus":
         return whiten(_discounted_sums(rewards, ragged.tokens_left(), ragged.longest, gamma))
     advantages = []
     for totals in ragged.sums(rewards).split(ragged.group_sizes):
-        scale = 1 / (totals.std() + 1e-6) if estimator == "grpo" else len(totals) / (len(totals) - 1)
+        spread = totals.std() + 1e-6 if by_std else 1
+        scale = 1 / spread if estimator == "grpo" else len(totals) / (len(totals) - 1)
         advantages.append((totals - totals.mean()) * scale)
     return ragged.spread(torch.cat(advantages))
 

@@ -14,10 +14,12 @@ def token_weights(ragged: Ragged, mode: str) -> Tensor:
     return ragged.spread(torch.ones_like(lengths) / (lengths.sum() if mode == "token-mean" else len(lengths)))
 
 
-def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float, cap: float) -> tuple[Tensor, Tensor]:
+def policy_loss(
+    log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float, cap: float, high: float | None = None
+) -> tuple[Tensor, Tensor]:
     """The clipped surrogate, with the ratio capped under a negative advantage; and where it was clipped."""
     ratio = (log_probs - old).clamp(-20, 20).exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + (high or clip))
     losses = torch.maximum(plain, clipped)
     return torch.where(advantages < 0, torch.minimum(losses, -advantages * cap), losses), clipped > plain
 

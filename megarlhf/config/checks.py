@@ -2,6 +2,7 @@
 
 import math
 import operator
+from importlib.util import find_spec
 
 from megarlhf.config.schema import MANAGERS, Config, TrainedConfig, leaves
 from megarlhf.errors import UserError
@@ -50,6 +51,8 @@ def check_combinations(config: Config, needs_data: bool) -> None:
             f"guard.rollback_kl={config.guard.rollback_kl} is above guard.stop_kl={config.guard.stop_kl}. Lower it, "
             "raise guard.stop_kl, or set one to null."
         )
+    if config.trainer.wandb and needs_data and not find_spec("wandb"):
+        raise UserError("trainer.wandb=true needs megarlhf's extra: pip install 'megarlhf[wandb]'.")
     if config.trainer.val_only and not config.data.val_files:
         raise UserError("trainer.val_only=true has nothing to validate. Set data.val_files.")
     longest = config.data.max_prompt_length + config.data.max_response_length
@@ -92,5 +95,6 @@ def _check_reward(config: Config) -> None:
         raise UserError(f"reward.manager={reward.manager} needs a reward model. Set reward.model.path.")
     if reward.judge and reward.manager != "ranking":
         raise UserError("Only the ranking manager asks reward.judge. Set reward.manager=ranking.")
-    if not isinstance(reward.manager_kwargs, dict | None):
-        raise UserError("reward.manager_kwargs takes names and values. Write it as 'reward.manager_kwargs={a: 1}'.")
+    for key in ("reward.function_kwargs", "reward.manager_kwargs"):
+        if not isinstance(config.get(key), dict | None):
+            raise UserError(f"{key} takes names and values. Write it as '{key}={{a: 1}}'.")

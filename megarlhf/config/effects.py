@@ -16,7 +16,8 @@ _USED_BY = {  # tasks: the keys and sections that no other task reads
     ("ppo",): "rollout.n algorithm.kl_penalty algorithm.rollout_is_threshold actor.kl_loss_type actor.kl_loss_against "
     "actor.moe.replay_routing",
     _PPO: "critic algorithm.adv_estimator algorithm.gamma algorithm.lam algorithm.kl_ctrl trainer.critic_warmup "
-    "actor.clip_ratio actor.clip_ratio_c actor.entropy_coeff actor.kl_loss_coef rollout.temperature "
+    "algorithm.norm_adv_by_std_in_grpo actor.clip_ratio actor.clip_ratio_high actor.clip_ratio_c "
+    "actor.entropy_coeff actor.kl_loss_coef rollout.temperature "
     "guard.rollback_kl guard.stop_kl guard.window guard.max_rollbacks guard.lr_factor",
     (*_PPO, "sft"): "actor.loss_agg_mode",
     _POLICY: "ref rollout reward data.reference_key",
@@ -30,7 +31,7 @@ _USED_BY = {  # tasks: the keys and sections that no other task reads
 
 def check_effect(config: Config) -> None:
     """A setting without effect is refused if it was typed, and reported once if it came with the experiment."""
-    for section, reason in _without_effect(config):
+    for section, reason in without_effect(config):
         for key, default in DEFAULTS.items():
             if not within(key, section) or key in config.reported:
                 continue
@@ -44,7 +45,7 @@ def check_effect(config: Config) -> None:
             config.reported.add(key)
 
 
-def _without_effect(config: Config) -> Reasons:
+def without_effect(config: Config) -> Reasons:
     """Each such key or section, and why."""
     for tasks, keys in _USED_BY.items():
         if config.task not in tasks:
@@ -60,6 +61,8 @@ def _algorithm(config: Config) -> Reasons:
         yield from ((key, reason) for key in ("critic", "algorithm.lam", "trainer.critic_warmup"))
     if algorithm.adv_estimator in ("grpo", "rloo"):
         yield "algorithm.gamma", f"algorithm.adv_estimator={algorithm.adv_estimator} does not discount"
+    if algorithm.adv_estimator != "grpo":
+        yield "algorithm.norm_adv_by_std_in_grpo", "algorithm.adv_estimator is not grpo"
     steering = ("algorithm.kl_ctrl.target_kl", "algorithm.kl_ctrl.horizon")
     if not algorithm.kl_ctrl.kl_coef:
         yield from ((key, "algorithm.kl_ctrl.kl_coef is 0") for key in ("algorithm.kl_penalty", *steering))
@@ -82,6 +85,8 @@ def _roles(config: Config) -> Reasons:
         if isinstance(role, TrainedConfig):
             if role.optim.lr_decay_style == "constant":
                 yield f"{name}.optim.min_lr", f"{name}.optim.lr_decay_style is constant"
+            if role.optim.lr_warmup_steps:
+                yield f"{name}.optim.lr_warmup_steps_ratio", f"{name}.optim.lr_warmup_steps is set"
             if (role.ppo_mini_batch_size or 0) > config.data.train_batch_size:
                 yield f"{name}.ppo_mini_batch_size", f"data.train_batch_size is only {config.data.train_batch_size}"
 
@@ -98,6 +103,8 @@ def _reward(config: Config) -> Reasons:
     if not (config.scores and reward.uses_function):
         keys = "workers", "timeout", "timeout_score", "max_failure_share", "failure_score"
         yield from ((f"reward.{key}", "no reward function runs") for key in keys)
+    if ".py:" not in (reward.function or "") or not (config.scores and reward.uses_function):
+        yield "reward.function_kwargs", "no function of your own runs"
     if reward.workers == 0 or reward.timeout is None:
         reason = "reward.timeout is null" if reward.timeout is None else "reward.workers is 0, so nothing can be killed"
         yield from ((key, reason) for key in ["reward.timeout_score"] + ["reward.timeout"] * bool(reward.timeout))
@@ -115,12 +122,15 @@ def _run(config: Config) -> Reasons:
         if config.trainer.test_freq > 0:
             yield "trainer.test_freq", "data.val_files is not set"
     elif not config.rollout.val_kwargs.temperature:
-        yield "rollout.val_kwargs.n", "rollout.val_kwargs.temperature is 0, so all responses would be alike"
+        reason = "rollout.val_kwargs.temperature is 0, so all responses would be alike"
+        yield from ((f"rollout.val_kwargs.{key}", reason) for key in ("n", "top_k", "top_p"))
     if not config.samples:
         keys: tuple[str, ...] = "tp", "ep", "top_k", "top_p", "gpu_memory_utilization", "max_num_seqs", "val_kwargs"
         yield from ((f"rollout.{key}", _NO_SAMPLES) for key in keys)
         keys = "paged_attention", "cuda_graphs"
         yield from ((f"kernels.{key}", "nothing is generated") for key in keys)
+    if not config.trainer.wandb:
+        yield "trainer.project_name", "trainer.wandb is false"
     if not config.profile.steps:
         yield "profile", "profile.steps is empty"
     if config.guard.rollback_kl is None:

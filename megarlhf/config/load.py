@@ -1,7 +1,7 @@
 """From command-line overrides to a checked `Config`, through Hydra."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,6 +40,14 @@ OmegaConf.register_new_resolver("test_split", _test_split)
 
 def load_config(overrides: Sequence[str], config_dir: str | None = None, needs_data: bool = True) -> Config:
     """Compose, type and check the settings. `config_dir` may hold a user's own `experiment/*.yaml`."""
+    config = compose_config(overrides, config_dir)
+    check_combinations(config, needs_data)
+    check_effect(config)
+    return config
+
+
+def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    """Each value is checked alone, and not yet against the others."""
     folders = [CONF]
     if config_dir is not None:
         folders.append(Path(config_dir).expanduser().resolve())
@@ -48,34 +56,36 @@ def load_config(overrides: Sequence[str], config_dir: str | None = None, needs_d
     recipe, typed = _split(overrides, folders)
     try:
         config = cast(Config, OmegaConf.to_object(_compose(folders, recipe + list(typed.values()))))
-        check_values(config)
-        check_combinations(config, needs_data)
-        config.typed = list(typed)
-        check_effect(config)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error)) from None
+    check_values(config)
+    config.typed = list(typed)
     return config
 
 
 def _compose(folders: list[Path], overrides: list[str]) -> DictConfig:
-    search = ",".join(_quoted(f"file://{folder}") for folder in folders[1:])
+    search = ",".join(quoted(f"file://{folder}") for folder in folders[1:])
     with initialize_config_dir(str(CONF), version_base="1.3"):
         composed = compose("config", [*overrides, f"hydra.searchpath=[{search}]"])
     return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), composed))
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def split_override(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise UserError(f"{override!r} is not a setting. Write key=value, with no spaces around the sign.")
+    return key.lstrip("+"), value
 
 
 def _split(overrides: Sequence[str], folders: list[Path]) -> tuple[list[str], dict[str, str]]:
     """The override that picks an experiment, and the others by key."""
     recipe, typed = [], {}
     for override in overrides:
-        key, equals, value = override.partition("=")
-        key = key.lstrip("+")
-        if not equals:
-            raise UserError(f"{override!r} is not a setting. Write key=value, with no spaces around the sign.")
+        key, value = split_override(override)
         if key == "experiment":
             names = sorted({file.stem for folder in folders for file in folder.glob("experiment/*.yaml")})
             if value not in names:
@@ -88,9 +98,13 @@ def _split(overrides: Sequence[str], folders: list[Path]) -> tuple[list[str], di
             OverridesParser.create().parse_override(f"{key}={value}")
         except HydraException:  # a path with `~`, `=` or an accent in it needs quotes in Hydra's grammar
             items = value[1:-1].split(",") if value.startswith("[") and value.endswith("]") else None
-            value = f"[{','.join(_quoted(item.strip()) for item in items)}]" if items else _quoted(value)
+            value = f"[{','.join(quoted(item.strip()) for item in items)}]" if items else quoted(value)
         typed[key] = f"{key}={value}"
     return recipe, typed
+
+
+def closest_key(key: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(key, known, n=1, cutoff=0.7)), None)
 
 
 def _unknown(key: str) -> str:
@@ -99,8 +113,9 @@ def _unknown(key: str) -> str:
         parent = parent.rpartition(".")[0]
     prefix = parent + "." if parent else ""
     choices = dict.fromkeys(known[len(prefix) :].split(".")[0] for known in DEFAULTS if known.startswith(prefix))
-    close = difflib.get_close_matches(key, DEFAULTS, n=1, cutoff=0.7)
-    hint = f" Did you mean {close[0]}?" if close else ""
+    hint = f" Did you mean {close}?" if (close := closest_key(key, DEFAULTS)) else ""
+    if key.startswith(("actor_rollout_ref.", "custom_reward_function.")):
+        hint = " For verl's keys, add --from-verl."
     return (
         f"Unknown setting {key}.{hint} The keys {f'under {parent}' if parent else 'at the top'}: {', '.join(choices)}."
     )

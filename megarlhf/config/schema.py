@@ -83,6 +83,7 @@ class ParallelConfig:
 class OptimConfig:
     lr: float = setting(1e-6, "AdamW's peak learning rate.", least=0)
     lr_warmup_steps: int = setting(0, "Steps of linear warm-up.", least=0)
+    lr_warmup_steps_ratio: float = setting(0.0, "The same as a share of the run, if that is 0.", least=0, below=1)
     lr_decay_style: str = setting("constant", "What follows warm-up.", choices=("constant", "linear", "cosine"))
     min_lr: float = setting(0.0, "Where the decay ends.", least=0)
     weight_decay: float = setting(0.01, "Not applied to norms and biases.", least=0)
@@ -128,6 +129,7 @@ class ActorConfig(TrainedConfig):
     parallel: ParallelConfig = section(ParallelConfig)
     moe: ActorMoEConfig = section(ActorMoEConfig)
     clip_ratio: float = setting(0.2, "PPO's clipping range.", above=0)
+    clip_ratio_high: float | None = setting(None, "Its upper side, if that is to differ.", above=0)
     clip_ratio_c: float = setting(3.0, "The largest ratio that counts under a negative advantage.", above=1)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.", least=0)
     kl_loss_coef: float = setting(0.0, "Weight of KL in the loss; 0 turns it off.", least=0)
@@ -151,6 +153,8 @@ class CriticConfig(TrainedConfig):
 class ValidationConfig:
     temperature: float = setting(0.0, "Temperature in validation; 0 is greedy.", least=0)
     n: int = setting(1, "Responses a validation prompt.", least=1)
+    top_k: int = setting("${rollout.top_k}", "In validation.", least=-1)
+    top_p: float = setting("${rollout.top_p}", "In validation.", above=0, most=1)
 
 
 @dataclass
@@ -180,7 +184,8 @@ class WeightsConfig:
 
 @dataclass
 class RewardConfig:
-    function: str | None = setting(None, "`gsm8k`, or `file.py:name`. Null picks by the rows' `data_source`.")
+    function: str | None = setting(None, "`gsm8k`, `math` or `file.py:name`. Null picks by each row's `data_source`.")
+    function_kwargs: Any = setting(None, "More keywords for your function, such as `'{bonus: 0.1}'`.")
     model: RewardModelConfig = section(RewardModelConfig, **actors(*_SIZES))
     manager: str | None = setting(
         None, "`function`, `model`, `mix`, `ranking` or `file.py:Class`. Null is whichever of the first two is set."
@@ -239,6 +244,7 @@ class AlgorithmConfig:
     )
     gamma: float = setting(1.0, "Discount per token.", least=0, most=1)
     lam: float = setting(0.95, "GAE's lambda.", least=0, most=1)
+    norm_adv_by_std_in_grpo: bool = setting(True, "False leaves out `grpo`'s division by the standard deviation.")
     kl_penalty: str = setting("kl", "Estimator of KL in the reward.", choices=KL_ESTIMATORS)
     kl_ctrl: KLControlConfig = section(KLControlConfig)
     rollout_is_threshold: float | None = setting(
@@ -304,6 +310,9 @@ class TrainerConfig:
     critic_warmup: int = setting(0, "First steps in which only the critic learns.", least=0)
     seed: int = setting(1, "Of data order, sampling and mini-batches.", least=0, below=2**63)
     save_rollouts: bool = setting(False, "Write each step's responses to `rollouts/`.")
+    wandb: bool = setting(False, "Log to Weights & Biases too; it needs the extra `wandb`.")
+    project_name: str = setting("megarlhf", "The project there.")
+    experiment_name: str | None = setting(None, "The run's name, there and in reports; null is its folder's.")
 
 
 @dataclass
@@ -348,6 +357,11 @@ class Config:
         """Whether the run generates. Until the data has settled `trainer.val_generate`, whether it may."""
         validates = bool(self.data.val_files) and self.trainer.val_generate is not False
         return self.task == "ppo" or (self.task != "reward_model" and validates)
+
+    @property
+    def distills(self) -> bool:
+        """Whether the rewards come from rankings. Their mean is then always zero."""
+        return "ranking" in (self.reward.manager, self.algorithm.offline.reward)
 
     @property
     def scores(self) -> bool:

@@ -1,7 +1,7 @@
-"""The roles, which differ only in their heads, and the public functions that build them."""
+"""The kinds of role, which differ only in their heads, with the methods that users call."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import math
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -10,34 +10,87 @@ from torch import Tensor
 from megarlhf.data.group import Group
 from megarlhf.engine.role import Head, Role
 from megarlhf.errors import UserError
-from megarlhf.models.pretrained import Pretrained
-from megarlhf.parallel.layout import Layout
-from megarlhf.parallel.world import world
 
 AnyRole = TypeVar("AnyRole", bound=Role)
+# From one response's outputs, and its number in the batch: its term of the loss.
+ResponseLoss = Callable[[Tensor, int], Tensor]
 
 
-class Actor(Role):
+class _Public(Role):
+    def checked(self, groups: Sequence[Group]) -> list[Group]:
+        """Groups that a user made."""
+        limit, checked = self.source.vocab_size, []
+        for number, group in enumerate(groups):
+            if any(isinstance(ids, str) for ids in (group.prompt, *group.responses)):
+                raise UserError(f"Group {number} holds text. Give token ids, from the model's tokenizer.")
+            prompt, *responses = ([int(token) for token in ids] for ids in (group.prompt, *group.responses))
+            if not prompt:
+                raise UserError(f"Group {number} has an empty prompt. Give it a token, such as BOS.")
+            if bad := [token for ids in (prompt, *responses) for token in ids if not 0 <= token < limit]:
+                raise UserError(f"Group {number} holds token id {bad[0]}. This model's ids are 0 to {limit - 1}.")
+            checked.append(Group(prompt, responses))
+        return checked
+
+    def _sizes(self, groups: Sequence[Group]) -> list[int]:
+        return [self.packer.count_outputs(response) for group in groups for response in group.responses]
+
+    def _per_response(self, groups: Sequence[Group], head: Head) -> list[Tensor]:
+        groups = self.checked(groups)
+        return list(self.forward(groups, head).split(self._sizes(groups)))
+
+    def _update(self, groups: Sequence[Group], head: Head, loss: ResponseLoss, lr: float) -> dict[str, float]:
+        if not self.optimizer:
+            raise UserError("This model is frozen. Build it with trainable=True.")
+        if not 0 <= lr < math.inf:
+            raise UserError(f"lr must be at least 0, not {lr}.")
+        groups = self.checked(groups)
+        if not any(sizes := self._sizes(groups)):
+            raise UserError("The groups hold no response to learn from.")
+        owners = torch.repeat_interleave(torch.tensor(sizes))
+
+        def of_row(outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            numbers, counts = owners[index.cpu()].unique_consecutive(return_counts=True)  # a row holds whole responses
+            total = outputs.sum() * 0  # backward must run on a row with no response too
+            for values, number in zip(outputs[:, 0].split(counts.tolist()), numbers.tolist(), strict=True):
+                if not isinstance(term := loss(values, number), Tensor) or term.numel() != 1:
+                    raise UserError(f"The loss returned {repr(term)[:80]}. It must return a tensor with one number.")
+                total = total + term.reshape(())
+            return total, {"loss": total}
+
+        return self.optimize(groups, head, of_row, lr) or {"loss": math.nan, "grad_norm": math.nan}
+
+
+class Actor(_Public):
     """A language model: the policy, or its frozen reference."""
 
     purpose = "policy"
 
     def head(self, temperature: float, entropy: bool = False) -> Head:
         """Two columns: log-prob and, if asked for, entropy."""
+        if not temperature > 0:
+            raise UserError(f"temperature must be above 0, not {temperature}.")
         return lambda hidden, targets: self.model.vocabulary.log_probs(
             hidden, self.model.head_weight, targets, temperature, entropy
         )
 
     def log_probs(self, groups: Sequence[Group], *, temperature: float = 1.0) -> list[Tensor]:
         """For each response, in order, the log-prob of each of its tokens."""
-        if not temperature > 0:
-            raise UserError(f"temperature must be above 0, not {temperature}.")
         return self._per_response(groups, self.head(temperature))
 
+    def update(
+        self, groups: Sequence[Group], loss: ResponseLoss, *, lr: float, temperature: float = 1.0
+    ) -> dict[str, float]:
+        """One optimizer step on the sum over responses of `loss(log_probs, number)`."""
+        return self._update(groups, self.head(temperature), loss, lr)
 
-class _Scalar(Role):
+
+class _Scalar(_Public):
     def head(self) -> Head:
         return lambda hidden, targets: self.model.scalars(hidden)
+
+    def update(self, groups: Sequence[Group], loss: ResponseLoss, *, lr: float) -> dict[str, float]:
+        """One optimizer step on the sum over responses of `loss(outputs, number)`."""
+        return self._update(groups, self.head(), loss, lr)
 
 
 class Critic(_Scalar):
@@ -54,26 +107,3 @@ class RewardModel(_Scalar):
     def scores(self, groups: Sequence[Group]) -> Tensor:
         """One score for each response, in order, read at its last token."""
         return torch.cat([torch.zeros(0), *self._per_response(groups, self.head())])
-
-
-def build_actor(path: str | Path, layout: Layout = Layout(), *, dtype: str = "auto", max_tokens: int = 16384) -> Actor:
-    """A language model from a hub name or folder. `max_tokens` bounds a micro-batch."""
-    return _build(Actor, path, layout, dtype, max_tokens)
-
-
-def build_critic(
-    path: str | Path, layout: Layout = Layout(), *, dtype: str = "auto", max_tokens: int = 16384
-) -> Critic:
-    """A value model: from a reward model, with its head, or from a language model, with a head of zeros."""
-    return _build(Critic, path, layout, dtype, max_tokens)
-
-
-def build_reward_model(
-    path: str | Path, layout: Layout = Layout(), *, dtype: str = "auto", max_tokens: int = 16384
-) -> RewardModel:
-    """A reward model, from a checkpoint that has a head with one output."""
-    return _build(RewardModel, path, layout, dtype, max_tokens)
-
-
-def _build(kind: type[AnyRole], path: str | Path, layout: Layout, dtype: str, max_tokens: int) -> AnyRole:
-    return kind(Pretrained(path), layout, world().dtype(dtype), max_tokens)

@@ -22,7 +22,6 @@ from megarlhf.engine.optimizer import Optimizer
 from megarlhf.engine.packing import Packer, Row
 from megarlhf.engine.pipeline import run_rows
 from megarlhf.engine.routing import Routing
-from megarlhf.errors import UserError
 from megarlhf.models.export import export
 from megarlhf.models.pretrained import Pretrained, Purpose
 from megarlhf.models.transformer import Transformer
@@ -62,7 +61,7 @@ class Role:
         training: TrainedConfig | None = None,
         ranks: Sequence[int] | None = None,
     ) -> None:
-        self.source, self.dtype, self.team = source, dtype, Team(ranks)
+        self.source, self.dtype, self.max_tokens, self.team = source, dtype, max_tokens, Team(ranks)
         source.architecture.check(layout, len(self.team.ranks))
         self.weight_map, self.mesh = source.weight_map(self.purpose, training is not None), Mesh(layout, self.team)
         self.packer = Packer(layout, self.mesh.replicas, max_tokens, per_token=self.purpose != "reward")
@@ -128,7 +127,7 @@ class Role:
         with self.weights.on_device(changes=True), self.optimizer.on_device():
             yield self.optimizer
 
-    def update(
+    def optimize(
         self, groups: Sequence[Group], head: Head, loss: Loss, lr: float, outputs: Tensor | None = None
     ) -> dict[str, float] | None:
         """One optimizer step on the sum of the rows' losses. Returns the metrics' sums and `grad_norm`.
@@ -189,16 +188,3 @@ class Role:
             return hidden, partial(finish, row, mine.to(world().device))
 
         return run_rows(model, self.packer.rows(groups, place.replica), step)
-
-    def _per_response(self, groups: Sequence[Group], head: Head) -> list[Tensor]:
-        """`forward` for groups that a user made: checked first, and cut up by response."""
-        limit, checked = self.source.vocab_size, []
-        for number, group in enumerate(groups):
-            prompt, *responses = ([int(token) for token in ids] for ids in (group.prompt, *group.responses))
-            if not prompt:
-                raise UserError(f"Group {number} has an empty prompt. Give it a token, such as BOS.")
-            if bad := [token for ids in (prompt, *responses) for token in ids if not 0 <= token < limit]:
-                raise UserError(f"Group {number} holds token id {bad[0]}. This model's ids are 0 to {limit - 1}.")
-            checked.append(Group(prompt, responses))
-        sizes = [self.packer.count_outputs(response) for group in checked for response in group.responses]
-        return list(self.forward(checked, head).split(sizes))

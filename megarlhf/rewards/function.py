@@ -6,46 +6,39 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from megarlhf.config.schema import RewardConfig
-from megarlhf.data.examples import GSM8K, Prompt
+from megarlhf.data.examples import Prompt
 from megarlhf.errors import SharedError, UserError
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
-from megarlhf.rewards import gsm8k
+from megarlhf.rewards import built_in
+from megarlhf.rewards.built_in import BUILT_IN
 from megarlhf.rewards.pool import Outcome, Pool
 from megarlhf.rewards.user_code import Result
-from megarlhf.rewards.worker import BUILT_IN, Job, load_function
+from megarlhf.rewards.worker import Job, load_function
 
 log = logging.getLogger(__name__)
 
 
 class FunctionScorer:
     def __init__(self, settings: RewardConfig) -> None:
-        self._settings, self._name = settings, settings.function or "gsm8k"
-        if self._name not in BUILT_IN and ".py:" not in self._name:
+        self._settings, name = settings, settings.function
+        if name and name not in BUILT_IN and ".py:" not in name:
             raise UserError(
-                f"reward.function={self._name} is not valid. Choose from: {', '.join(BUILT_IN)}, or file.py:name."
+                f"reward.function={name} is not valid. Choose from: {', '.join(BUILT_IN)}, or file.py:name."
             )
+        function = name, settings.function_kwargs or {}
         cores = len(os.sched_getaffinity(0)) // world().local_size
         size = min(max(cores, 1), 4) if settings.workers is None else settings.workers
-        self._pool = Pool(self._name, size, settings.timeout) if size else None
+        self._pool = Pool(function, size, settings.timeout) if size else None
         if not self._pool:
-            self._score_here = load_function(self._name)
+            self._score_here = load_function(*function)
         self.counts: dict[str, float] = {}  # of the last batch
         self._thread = ThreadPoolExecutor(1)  # it is kept, since a worker dies with the thread that started it
         self._begun: Future[list[Outcome]] | None = None
 
     def check(self, prompt: Prompt) -> None:
         """Refuse a row that cannot be scored. This runs before the first step."""
-        if not self._settings.function and prompt.data_source not in (GSM8K, "gsm8k"):
-            raise UserError(
-                "nothing scores this row, which is not GSM8K's. Set reward.function "
-                f"({', '.join(BUILT_IN)}, or file.py:name) or reward.model.path."
-            )
-        if self._name == "gsm8k" and gsm8k.expected_answer(prompt.ground_truth) is None:
-            raise UserError(
-                f"the gsm8k reward needs a number as ground truth, not {repr(prompt.ground_truth)[:80]}. "
-                "Add one, or set reward.function=file.py:name."
-            )
+        built_in.check(self._settings.function or built_in.name_for(prompt.data_source), prompt.ground_truth)
 
     def begin(self, samples: Sequence[tuple[Prompt, str]]) -> None:
         """Have the workers start on the samples of the next call, while this rank does other work."""
@@ -65,7 +58,7 @@ class FunctionScorer:
                 if self._pool:
                     self._pool.close()
                 raise SharedError(
-                    f"reward.function={self._name} failed on more of the {len(jobs)} responses than "
+                    f"reward.function={settings.function or 'null'} failed on more of the {len(jobs)} responses than "
                     f"reward.max_failure_share={settings.max_failure_share:g} allows. Mend it, or raise that. {first}"
                 )
             log.warning(

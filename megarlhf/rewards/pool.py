@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
+from typing import Any
 
 from megarlhf.errors import UserError
 from megarlhf.rewards.user_code import Result
@@ -18,22 +19,24 @@ from megarlhf.rewards.worker import Job, describe_job
 
 # A result; why there is none; or None, if the time ran out.
 Outcome = Result | str | None
+Function = tuple[str | None, dict[str, Any]]  # its name, and its further keywords
 
 
 class _Worker:
     """A new interpreter: a fork could not use CUDA, and would share the rank's sockets and threads' locks."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, function: Function) -> None:
         self.pipe, theirs = Pipe()
         python = [sys.executable, "-u", "-X", "faulthandler"]
         with theirs:
             self.process = subprocess.Popen(
-                [*python, "-m", "megarlhf.rewards.worker", name, str(theirs.fileno())],
+                [*python, "-m", "megarlhf.rewards.worker", str(theirs.fileno())],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
+        self.pipe.send(function)
         self.ready = False
         self.job: int | None = None
         self.deadline = math.inf
@@ -62,9 +65,9 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, name: str, size: int, timeout: float | None) -> None:
-        self._name, self._timeout = name, timeout or math.inf
-        self._workers = [_Worker(name) for _ in range(size)]
+    def __init__(self, function: Function, size: int, timeout: float | None) -> None:
+        self._function, self._timeout = function, timeout or math.inf
+        self._workers = [_Worker(function) for _ in range(size)]
         self.close = weakref.finalize(self, _end_all, self._workers)
         for worker in self._workers:
             worker.greet()
@@ -109,7 +112,7 @@ class Pool:
 
     def _replace(self, place: int, patience: float = 2) -> str:
         ending = self._workers[place].end(patience)
-        self._workers[place] = _Worker(self._name)
+        self._workers[place] = _Worker(self._function)
         return ending
 
 

@@ -1,7 +1,8 @@
 """Scoring a batch: first by the function and the model, then by the manager. Every rank gets all the results."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -30,6 +31,18 @@ class PlacedScorer(NamedTuple):
 class Scored:
     scores: Tensor
     metrics: dict[str, float]  # means, over the responses that have them, and counts
+    extras: dict[str, dict[int, float]] = field(default_factory=dict)  # the numbers behind those means, by response
+
+    def by_source(self, examples: Sequence[Example]) -> dict[str, float]:
+        """The means again, for each `data_source` among the examples that were scored."""
+        sources, values = [prompt.data_source for prompt, _ in _samples(examples)], defaultdict(list)
+        if len(set(sources)) == 1 and examples[0].prompt.origin.startswith(f"{sources[0]}, row"):
+            return {}  # one file, whose rows name none
+        for tag, column in {"score": dict(enumerate(self.scores.tolist())), **self.extras}.items():
+            for at, value in column.items():
+                values[f"{tag}/{sources[at]}"].append(value)
+        counts = {f"responses/{source}": count for source, count in Counter(sources).items()}
+        return {tag: fmean(some) for tag, some in values.items()} | counts
 
 
 class Rewards:
@@ -85,16 +98,16 @@ class Rewards:
             return [_checked(manage, number, groups[number], examples[number].prompt.origin) for number in numbers]
 
         final = [result for results in world().deal(work, range(len(groups))) for result in results]
-        extras = {}
+        extras: dict[str, dict[int, float]] = {}
         for name, some in [*sources.items(), ("", final)]:
             for key in sorted({key for result in some for key in result} - {"score"}):
-                extras[key] = fmean(result[key] for result in some if key in result)
+                extras[f"reward/{key}"] = {at: result[key] for at, result in enumerate(some) if key in result}
             if name and (len(sources) > 1 or not isinstance(self._manager, SumManager)):
-                extras[name] = fmean(result["score"] for result in some)
-        metrics = {f"reward/{name}": value for name, value in extras.items()}
+                extras[f"reward/{name}"] = {at: result["score"] for at, result in enumerate(some)}
+        metrics = {tag: fmean(values.values()) for tag, values in extras.items()}
         if self._function:
             metrics |= {f"reward_function/{name}": count for name, count in self._function.counts.items()}
-        return Scored(torch.tensor([result["score"] for result in final], dtype=torch.float64), metrics)
+        return Scored(torch.tensor([result["score"] for result in final], dtype=torch.float64), metrics, extras)
 
 
 def _begin_model(model: PlacedScorer, samples: list[tuple[Prompt, str]]) -> Callable[[], list[Result]]:

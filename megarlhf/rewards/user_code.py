@@ -48,6 +48,11 @@ def _run(path: Path, content: bytes) -> ModuleType:
     return module
 
 
+def _is_number(value: Any) -> bool:
+    """NumPy's and PyTorch's scalars too."""
+    return hasattr(value, "__float__") and not isinstance(value, str | bytes) and not getattr(value, "ndim", 0)
+
+
 def as_result(returned: Any, who: str, origin: str, response: str) -> Result:
     score: Any = returned.get("score") if isinstance(returned, dict) else returned
     if not (hasattr(score, "__float__") and math.isfinite(float(score))):
@@ -56,5 +61,5 @@ def as_result(returned: Any, who: str, origin: str, response: str) -> Result:
             "It must return a finite number, or a dict with one under 'score'."
         )
     extras = returned if isinstance(returned, dict) else {}
-    numbers = {str(key): float(value) for key, value in extras.items() if isinstance(value, int | float)}
+    numbers = {str(key): float(value) for key, value in extras.items() if _is_number(value)}
     return {**numbers, "score": float(score)}

@@ -1,5 +1,6 @@
 """The process in which a reward function runs. It imports little besides that, and so starts quickly."""
 
+import asyncio
 import ctypes
 import inspect
 import os
@@ -8,31 +9,35 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any
 
 from megarlhf.errors import UserError
-from megarlhf.rewards import gsm8k
+from megarlhf.rewards.built_in import BUILT_IN, by_source
 from megarlhf.rewards.user_code import Result, as_result, load
 
-BUILT_IN = {"gsm8k": gsm8k.score}
 _KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 Job = tuple[str, tuple[Any, str, Any, Any]]  # a row's origin, and the values of the keywords
 
 
-def load_function(name: str) -> Callable[[Job], Result | str]:
-    """What scores a job, or says why it could not."""
-    function = BUILT_IN.get(name) or load("reward.function", name)
+def load_function(name: str | None, more: dict[str, Any]) -> Callable[[Job], Result | str]:
+    """What scores a job, or says why it could not. `more` are the user's further keywords."""
+    function = (BUILT_IN.get(name) or load("reward.function", name)) if name else by_source
     try:
-        inspect.signature(function).bind(**dict.fromkeys(_KEYWORDS))
+        inspect.signature(function).bind(**dict.fromkeys(_KEYWORDS), **more)
     except TypeError as error:
-        raise UserError(f"reward.function={name} must take the keywords {', '.join(_KEYWORDS)} ({error}).") from None
+        keywords = ", ".join([*_KEYWORDS, *more])
+        raise UserError(f"reward.function={name} must take the keywords {keywords} ({error}).") from None
+    loop = cache(asyncio.new_event_loop)  # one for all calls, since a client that the function keeps is bound to it
 
     def score(job: Job) -> Result | str:
         origin, values = job
         try:
-            returned = function(**dict(zip(_KEYWORDS, values, strict=True)))
+            returned = function(**dict(zip(_KEYWORDS, values, strict=True)), **more)
+            if inspect.isawaitable(returned):
+                returned = loop().run_until_complete(returned)
         except Exception:
             return f"{traceback.format_exc()}{describe_job(job)}"
         try:
@@ -47,10 +52,10 @@ def describe_job(job: Job) -> str:
     return f"While scoring {job[0]}, with the response {job[1][1][:500]!r}"
 
 
-def _serve(name: str, pipe: Connection) -> None:
-    """The first message is None, or why the function cannot be loaded. Each later one answers a job."""
+def _serve(pipe: Connection) -> None:
+    """The first answer is None, or why the function cannot be loaded. Each later one is to a job."""
     try:
-        score = load_function(name)
+        score = load_function(*pipe.recv())
     except UserError as error:
         pipe.send(str(error))
         return
@@ -67,4 +72,4 @@ if __name__ == "__main__":
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the rank, even in an endless loop
     with suppress(EOFError, ConnectionError):
-        _serve(sys.argv[1], Connection(int(sys.argv[2])))
+        _serve(Connection(int(sys.argv[1])))

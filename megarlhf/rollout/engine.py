@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megarlhf.data.group import Group
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.engine.packing import balance
 from megarlhf.engine.routing import RoutedGroup, own_layers
 from megarlhf.errors import SharedError

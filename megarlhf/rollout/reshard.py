@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.models.limits import BUCKET_BYTES
 from megarlhf.models.moves import Resharding
 from megarlhf.models.transfer import Transfer

@@ -10,7 +10,7 @@ from torch import Tensor
 from megarlhf.algorithms.advantages import explained_variance, gae, token_rewards, without_critic
 from megarlhf.algorithms.kl import KLController
 from megarlhf.config.schema import Config
-from megarlhf.engine.builders import Critic
+from megarlhf.engine.kinds import Critic
 from megarlhf.engine.role import Role
 from megarlhf.monitoring.speed import timed
 from megarlhf.rewards.scoring import Scored
@@ -58,7 +58,9 @@ class ActorCritic(PolicyTask):
         metrics |= scored.metrics | {"critic/rewards/mean": float(rewards.sum()) / len(scores)}
         if not (critic := self.critic):
             with timed(metrics, "adv"):
-                columns["advantages"] = without_critic(algorithm.adv_estimator, rewards, batch.ragged, algorithm.gamma)
+                columns["advantages"] = without_critic(
+                    algorithm.adv_estimator, rewards, batch.ragged, algorithm.gamma, algorithm.norm_adv_by_std_in_grpo
+                )
             yield
             return
 

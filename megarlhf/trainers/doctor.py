@@ -21,7 +21,7 @@ from torch import Tensor
 
 from megarlhf.config.schema import KernelConfig, OptimConfig, TrainedConfig
 from megarlhf.data.group import Group
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.errors import first_line
 from megarlhf.models.kernels import kernels, lacks, using
 from megarlhf.models.pretrained import Pretrained
@@ -163,7 +163,7 @@ def _train_and_sample(source: Pretrained, dtype: torch.dtype, chosen: KernelConf
         )
         head = actor.head(0.8, entropy=True)
         updates = [
-            actor.update(groups, head, lambda outputs, index: (outputs.sum(1) @ (index + 1.0).sin(), {}), lr=0)
+            actor.optimize(groups, head, lambda outputs, index: (outputs.sum(1) @ (index + 1.0).sin(), {}), lr=0)
             for _ in range(2)
         ]
         norms = [update["grad_norm"] if update else float("nan") for update in updates]

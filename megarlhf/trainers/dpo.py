@@ -6,7 +6,7 @@ from megarlhf.trainers.objectives import Experience, log_ratio_terms, ranking_lo
 from megarlhf.trainers.policy import PolicyTask
 from megarlhf.trainers.reference import LoggedLogProbs
 from megarlhf.trainers.setup import Inputs
-from megarlhf.trainers.task import Metrics, Trained
+from megarlhf.trainers.task import Metrics, Responses
 
 
 class DPO(PolicyTask):
@@ -14,7 +14,7 @@ class DPO(PolicyTask):
         super().__init__(config, inputs)
         self.ref_log_probs = LoggedLogProbs(self.reference, config, inputs, self.temperature)
 
-    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Trained:
+    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Responses:
         examples, algorithm = [self.inputs.train[row] for row in rows], self.config.algorithm
         columns, head = {"ref_log_probs": self.ref_log_probs(rows)}, self.actor.head(self.temperature)
         batch = Experience([example.group for example in examples], columns, [example.wins for example in examples])
@@ -24,4 +24,4 @@ class DPO(PolicyTask):
             return ranking_loss(mini, self.actor, head, algorithm.ranking_loss, terms)
 
         self._update("actor", head, loss, batch, step, metrics)
-        return Trained(examples)
+        return Responses(examples)

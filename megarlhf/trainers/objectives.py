@@ -46,7 +46,7 @@ def actor_loss(
     def loss(outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         (log_probs, entropy), columns = outputs.unbind(1), {name: all_[index] for name, all_ in batch.columns.items()}
         old = log_probs.detach() if on_policy else columns["old_log_probs"]
-        surrogate, clipped = policy_loss(log_probs, old, columns["advantages"], config.clip_ratio, config.clip_ratio_c)
+        surrogate, clipped = policy_loss(log_probs, old, columns["advantages"], *_bounds(config))
         means = {"pg_clipfrac": clipped, "ppo_kl": old - log_probs}
         if max_weight:
             to_trainer = (old - columns["sampler_log_probs"]).exp().clamp(max=max_weight)
@@ -76,7 +76,7 @@ def offline_actor_loss(
         if on_policy:
             log_probs = _known_to_be(old, log_probs)
         to_old, to_ref = ((target - behaviour).exp().clamp(max=max_weight) for target in (old, ref))
-        surrogate, clipped = policy_loss(log_probs, old, columns["advantages"], config.clip_ratio, config.clip_ratio_c)
+        surrogate, clipped = policy_loss(log_probs, old, columns["advantages"], *_bounds(config))
         terms = {"pg_loss": to_old * surrogate, "entropy": entropy, "kl_loss": to_ref * drift(log_probs - ref)}
         terms = {name: term @ weights[index] for name, term in terms.items()}
         penalty = (kl_coef + config.kl_loss_coef) * terms["kl_loss"]
@@ -162,6 +162,10 @@ def log_ratio_terms(batch: Experience, beta: float, untrained: bool) -> Callable
         return beta * ((_known_to_be(ref, log_probs) if untrained else log_probs) - ref)
 
     return terms
+
+
+def _bounds(config: ActorConfig) -> tuple[float, float, float | None]:
+    return config.clip_ratio, config.clip_ratio_c, config.clip_ratio_high
 
 
 def _known_to_be(value: Tensor, computed: Tensor) -> Tensor:

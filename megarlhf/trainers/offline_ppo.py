@@ -13,7 +13,7 @@ from megarlhf.trainers.actor_critic import ActorCritic
 from megarlhf.trainers.objectives import Experience, offline_actor_loss
 from megarlhf.trainers.reference import LoggedLogProbs
 from megarlhf.trainers.setup import Inputs
-from megarlhf.trainers.task import Metrics, Trained
+from megarlhf.trainers.task import Metrics, Responses
 
 
 class OfflinePPO(ActorCritic):
@@ -21,7 +21,7 @@ class OfflinePPO(ActorCritic):
         super().__init__(config, inputs)
         self.ref_log_probs = LoggedLogProbs(self.reference, config, inputs, self.temperature)
 
-    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Trained:
+    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Responses:
         examples, settings = [self.inputs.train[row] for row in rows], self.config.actor
         with timed(metrics, "reward"):
             scored = self._reward(examples)
@@ -44,7 +44,7 @@ class OfflinePPO(ActorCritic):
             kl = metrics["actor/ref_kl"]
             metrics |= {"actor/reward_kl_penalty": kl, "actor/reward_kl_penalty_coeff": self.kl_control.coef}
             self.kl_control.update(kl, len(scored.scores))
-        return Trained(examples, scored.scores)
+        return Responses(examples, scored.scores)
 
     def _reward(self, examples: list[Example]) -> Scored:
         algorithm = self.config.algorithm

@@ -1,6 +1,6 @@
 """What the tasks that train a language model share: its reference, sampling, and validation."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import islice
 from statistics import fmean
@@ -12,7 +12,7 @@ from megarlhf.algorithms.ragged import Ragged
 from megarlhf.config.schema import Config
 from megarlhf.data.examples import Example
 from megarlhf.data.group import Group, response_lengths
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.monitoring import quality
 from megarlhf.parallel.world import world
 from megarlhf.planning.placement import generation_layout
@@ -20,7 +20,7 @@ from megarlhf.rollout.engine import HybridEngine, Rollout
 from megarlhf.rollout.sampling import Sampling
 from megarlhf.trainers.reference import Reference
 from megarlhf.trainers.setup import Inputs, build_role
-from megarlhf.trainers.task import Metrics, Task
+from megarlhf.trainers.task import Metrics, Responses, Task
 
 
 class PolicyTask(Task):
@@ -92,8 +92,9 @@ class PolicyTask(Task):
     def _validate_samples(self, examples: list[Example]) -> Metrics:
         """Every validation draws the same noise, so that results differ by the model alone."""
         settings = self.config.rollout.val_kwargs
-        sampling = replace(self.sampling, temperature=settings.temperature, n=settings.n if settings.temperature else 1)
+        sampling = replace(self.sampling, **asdict(settings) | ({} if settings.temperature else {"n": 1}))
         rollout, sampled = self.sample(examples, sampling)
+        self.validated = Responses(sampled)
         metrics = {
             "responses": len(rollout.truncated),
             "response_length": len(rollout.log_probs) / len(rollout.truncated),
@@ -107,7 +108,8 @@ class PolicyTask(Task):
             metrics["kl"] = float((rollout.log_probs - ref).double().mean())
         if self.inputs.rewards and (self.config.task == "ppo" or self.config.reward.given):
             scored = self.inputs.rewards.score_for_validation(sampled)
-            metrics |= scored.metrics
+            metrics |= scored.metrics | scored.by_source(sampled)
+            self.validated = Responses(sampled, scored.scores)
             metrics["score"] = float(scored.scores.mean())
             metrics["reward_length_correlation"] = quality.length_correlation(sampled, scored.scores)
         return metrics | quality.variety(sampled) | quality.overlap_with_references(sampled)

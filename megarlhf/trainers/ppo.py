@@ -12,7 +12,7 @@ from megarlhf.monitoring.speed import timed
 from megarlhf.trainers.actor_critic import ActorCritic
 from megarlhf.trainers.objectives import Experience, actor_loss
 from megarlhf.trainers.setup import Inputs
-from megarlhf.trainers.task import Metrics, Trained
+from megarlhf.trainers.task import Metrics, Responses
 
 
 class PPO(ActorCritic):
@@ -21,7 +21,7 @@ class PPO(ActorCritic):
         if "ref" in inputs.models:
             self.reference.role  # noqa: B018 (loaded now, so that a lack of memory shows before the first step)
 
-    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Trained:
+    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Responses:
         assert self.inputs.rewards
         with timed(metrics, "gen"):
             prompts = [self.inputs.train[row] for row in rows]
@@ -48,7 +48,7 @@ class PPO(ActorCritic):
         with self._advantages(batch, values(), scored, self._kl_penalties(batch, metrics), step, metrics):
             self._update("actor", self.actor.head(self.temperature, entropy=True), loss, batch, step, metrics, keep_as)
         metrics |= _sampler_gap(batch.columns["sampler_log_probs"], batch.columns["trainer_log_probs"])
-        return Trained(sampled, scored.scores)
+        return Responses(sampled, scored.scores)
 
     def _evaluate(self, batch: Experience, step: int, metrics: Metrics) -> None:
         """What the actor and the reference make of each token, before any update.

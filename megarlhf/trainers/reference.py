@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from megarlhf.config.schema import Config
 from megarlhf.data.group import Group
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.errors import UserError
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.activity import activity

@@ -2,12 +2,12 @@
 
 from megarlhf.config.schema import Config
 from megarlhf.data.examples import Example
-from megarlhf.engine.builders import RewardModel
+from megarlhf.engine.kinds import RewardModel
 from megarlhf.engine.role import Loss
 from megarlhf.monitoring import quality
 from megarlhf.trainers.objectives import Experience, ranking_loss
 from megarlhf.trainers.setup import Inputs, build_role
-from megarlhf.trainers.task import Metrics, Task, Trained
+from megarlhf.trainers.task import Metrics, Responses, Task
 
 
 class RewardModelling(Task):
@@ -17,7 +17,7 @@ class RewardModelling(Task):
         super().__init__(config, inputs)
         self.actor = build_role(RewardModel, inputs.models["actor"], "actor", config)
 
-    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Trained:
+    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Responses:
         examples, head = [self.inputs.train[row] for row in rows], self.actor.head()
         batch = Experience([example.group for example in examples], wins=[example.wins for example in examples])
 
@@ -25,7 +25,7 @@ class RewardModelling(Task):
             return ranking_loss(mini, self.actor, head, self.config.algorithm.ranking_loss, lambda scores, _: scores)
 
         self._update("actor", head, loss, batch, step, metrics)
-        return Trained(examples)
+        return Responses(examples)
 
     def _validate(self, examples: list[Example]) -> Metrics:
         scores = self.actor.forward([example.group for example in examples], self.actor.head())

@@ -1,6 +1,7 @@
 """A run from start to end: check the inputs, resume, step, guard, validate, record, save and export."""
 
 import logging
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from megarlhf import __version__
 from megarlhf.config.schema import Config, leaves
 from megarlhf.errors import SharedError
 from megarlhf.models.kernels import choose, using
+from megarlhf.monitoring import samples
 from megarlhf.monitoring.guard import Guard, GuardState, Verdict
 from megarlhf.monitoring.health import Health
 from megarlhf.monitoring.profiling import check_profile, profiled
@@ -82,7 +84,7 @@ class Run:
         verdict: Verdict = "go on"
         with Recorder(self._folder.path, self._config, self._step, self._last) as recorder:
             if validates_first:
-                recorder.record(0, task.validate())
+                recorder.record(0, task.validate(), samples.of_validation(0, task.validated.records()))
             activity.pausable = True
             while self._step < self._last and verdict != "stop":
                 verdict, pause = self._advance(recorder)
@@ -96,6 +98,7 @@ class Run:
             log.info(
                 "The %s model is in %s", "last good" if verdict == "stop" else "trained", self._folder.path / "model"
             )
+            log.info("To see how it went: megarlhf report %s", shlex.quote(str(self._folder.path)))
         ending = ("stopped", self._step, self._guard.reason) if verdict == "stop" else ("finished", self._step, "")
         self._folder.set_status(*ending)
 
@@ -109,12 +112,14 @@ class Run:
         if (verdict := self._guard.judge(step, metrics)) != "go on":
             self._go_back(verdict, metrics)
         ends = step == self._last or verdict == "stop"
+        shown = samples.of_training(step, trained.records()) if self._config.task == "ppo" else []
         if task.inputs.val and (ends or _due(step, trainer.test_freq)):
             metrics |= task.validate()
+            shown += samples.of_validation(step, task.validated.records())
         self._health.check(step, metrics, recorder.reward_tag(metrics))
         if trainer.save_rollouts:
             recorder.record_rollouts(step, trained.records())
-        recorder.record(step, metrics)
+        recorder.record(step, metrics, shown)
         if verdict == "stop":
             return verdict, ""
 

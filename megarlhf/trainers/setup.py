@@ -7,7 +7,7 @@ from megarlhf.config.checks import check_horizon
 from megarlhf.config.schema import Config, RoleConfig, TrainedConfig
 from megarlhf.data.order import Batches
 from megarlhf.data.table import Table
-from megarlhf.engine.builders import AnyRole, RewardModel
+from megarlhf.engine.kinds import AnyRole, RewardModel
 from megarlhf.errors import UserError
 from megarlhf.models.pretrained import Pretrained, Purpose, open_with_tokenizer
 from megarlhf.models.weight_map import WeightMap

@@ -32,8 +32,8 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Trained:
-    """The responses that a step learned from, and the reward of each if it had one."""
+class Responses:
+    """Those that a step learned from or a validation drew, and the reward of each if it had one."""
 
     examples: Sequence[Example]
     scores: Tensor | None = None
@@ -62,6 +62,7 @@ class Task(ABC):
     def __init__(self, config: Config, inputs: Inputs) -> None:
         self.config, self.inputs = config, inputs
         self.lr_scale = 1.0  # of the actor; the guard lowers it
+        self.validated = Responses([])  # what the last validation sampled
 
     @property
     def trained(self) -> dict[str, Role]:
@@ -74,7 +75,7 @@ class Task(ABC):
     def resume(self, state: dict[str, Any]) -> None:  # noqa: B027 (most tasks have none)
         pass
 
-    def step(self, step: int) -> tuple[Metrics, Trained]:
+    def step(self, step: int) -> tuple[Metrics, Responses]:
         metrics: Metrics = {}
         with timed(metrics, "step"):
             trained = self._step(step, self.inputs.batches.rows(step), metrics)
@@ -87,7 +88,7 @@ class Task(ABC):
         return timing | {f"val/{name}": value for name, value in metrics.items()}
 
     @abstractmethod
-    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Trained: ...
+    def _step(self, step: int, rows: list[int], metrics: Metrics) -> Responses: ...
 
     @abstractmethod
     def _validate(self, examples: list[Example]) -> Metrics: ...
@@ -156,7 +157,7 @@ class Task(ABC):
                 for groups in order:
                     mini, first = batch.select(groups), keep_as and kept is None
                     outputs = torch.empty(int(mini.ragged.lengths.sum()), dtype=torch.float64) if first else None
-                    results.append(role.update(mini.groups, head, loss(mini), lr, outputs))
+                    results.append(role.optimize(mini.groups, head, loss(mini), lr, outputs))
                     self._check_skipped(name)
                     if outputs is not None:
                         kept = outputs.new_full([int(batch.ragged.lengths.sum())], math.nan)

@@ -13,7 +13,7 @@ import torch
 from megarlhf import build_actor, build_reward_model
 from megarlhf.config.load import load_config
 from megarlhf.config.schema import OptimConfig, TrainedConfig
-from megarlhf.engine.builders import Actor, Critic
+from megarlhf.engine.kinds import Actor, Critic
 from megarlhf.models import heads
 from megarlhf.models.export import export
 from megarlhf.models.kernels import kernels, using
@@ -68,7 +68,7 @@ def learn(path, layout, groups, steps=3, max_tokens=40, dtype=torch.float32, rec
 
     for step in range(steps):
         with role.training():
-            result["updates"].append(role.update(groups, head, loss, LR))
+            result["updates"].append(role.optimize(groups, head, loss, LR))
             if step == 0 and (role.mesh.dp.size() == 1 or layout.fsdp):
                 result["gradients"] = slices(role.model, gradients(role))
         role.optimizer._grad_clip = CLIP

@@ -6,7 +6,7 @@ import torch
 
 from megarlhf import Layout
 from megarlhf.config.schema import ActorConfig, ActorMoEConfig
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.models.experts import LocalExperts
 from megarlhf.models.kernels import kernels, using
 from megarlhf.models.pretrained import Pretrained

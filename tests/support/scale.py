@@ -10,7 +10,7 @@ import torch
 
 from megarlhf.config.load import load_config
 from megarlhf.config.schema import MoEConfig, OptimConfig, TrainedConfig
-from megarlhf.engine.builders import Actor
+from megarlhf.engine.kinds import Actor
 from megarlhf.engine.role import Role
 from megarlhf.errors import UserError
 from megarlhf.models.pretrained import Pretrained
@@ -83,6 +83,6 @@ def balance(path, layout, groups, max_tokens, recompute=False):
     moe = MoEConfig(aux_loss_coef=0.5, bias_update_rate=0.01)
     settings = TrainedConfig(optim=OptimConfig(lr=0), grad_clip=0, recompute=recompute, moe=moe)
     actor = Actor(Pretrained(path), layout, torch.float32, max_tokens, training=settings)
-    metrics = actor.update(groups, actor.head(1.0), lambda outputs, index: (0 * outputs.sum(), {}), lr=0)
+    metrics = actor.optimize(groups, actor.head(1.0), lambda outputs, index: (0 * outputs.sum(), {}), lr=0)
     world().gather(None)
     return metrics, cases.slices(actor.model)

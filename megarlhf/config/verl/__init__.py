@@ -1,0 +1,1 @@
+"""Settings in verl's keys, translated into ours."""
