@@ -114,3 +114,18 @@ def test_nothing_to_compare_gives_zero_advantages():
 def test_learning_rate_schedules(style, expected):
     config = OptimConfig(lr=5, lr_warmup_steps=2, lr_decay_style=style, min_lr=1)
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx([2.5, 5, *expected])
+
+
+def test_the_clip_may_have_another_upper_side():
+    ratios, advantages = torch.tensor([1.25, 1.5, 0.75]), torch.tensor([1.0, 1.0, -1.0])
+    losses, clipped = policy_loss(ratios.log(), torch.zeros(3), advantages, 0.2, 3.0, 0.3)
+    assert losses.tolist() == pytest.approx([-1.25, -1.3, 0.8]) and clipped.tolist() == [False, True, True]
+
+
+def test_grpo_may_leave_out_the_division():
+    assert without_critic("grpo", torch.tensor([1.0, 5.0]), Ragged([[1, 1]]), 1.0, by_std=False).tolist() == [-2, 2]
+
+
+def test_warm_up_as_a_share_of_the_run():
+    rates = [learning_rate(OptimConfig(lr=1.0, lr_warmup_steps_ratio=0.25), step, 10) for step in (1, 2, 3)]
+    assert rates == [0.5, 1, 1]

@@ -5,10 +5,11 @@ import torch
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from megarlhf import UserError, build_reward_model
-from megarlhf.config.schema import RewardModelConfig
+from megarlhf.config.schema import RewardConfig, RewardModelConfig
 from megarlhf.data.examples import Prompt
-from megarlhf.rewards import gsm8k
+from megarlhf.rewards import gsm8k, math_answer
 from megarlhf.rewards.classifier import ClassifierScorer
+from megarlhf.rewards.function import FunctionScorer
 from megarlhf.rewards.sharded import ShardedScorer
 from tests.support import oracle
 from tests.support.models import edit_model
@@ -78,3 +79,33 @@ def test_a_classifier_never_gets_a_random_head(zoo, tmp_path):
         classifier(zoo / "llama")
     with pytest.raises(UserError, match=r"no use for \['score.bias'\]"):
         classifier(edit_model(zoo / "reward", tmp_path / "model", lambda w: w.update({"score.bias": torch.ones(1)})))
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "truth", "expected"),
+    [
+        ("openai/gsm8k", "#### 18", "18", {"score": 1}),
+        ("openai/gsm8k", r"$\boxed{18}$", "18", {"score": 0}),
+        ("lighteval/MATH", r"So it is $\boxed{0.5}$.", r"\frac{1}{2}", {"score": 1, "undecided": 0}),
+        ("HuggingFaceH4/MATH-500", r"\boxed{(x+1)^2}", r"so $\boxed{x^2+2x+1}$", {"score": 1, "undecided": 0}),
+        ("aime2024", r"First 204, but \boxed{205}", 204, {"score": 0, "undecided": 0}),
+        ("math_dapo", "", "3", {"score": 0, "undecided": 0}),
+    ],
+)
+def test_the_data_source_picks_the_built_in_function(source, text, truth, expected):
+    scorer, row = FunctionScorer(RewardConfig(workers=0)), prompt(source=source, truth=truth)
+    scorer.check(row)
+    assert scorer([(row, text)]) == [expected]
+
+
+def test_a_formula_without_end_is_counted(monkeypatch):
+    monkeypatch.setattr(math_answer, "_SECONDS", 1)
+    assert math_answer.score("", r"\boxed{9^{9^{9^{9}}}}", "1", None) == {"score": 0, "undecided": 1}
+
+
+@pytest.mark.parametrize(
+    ("source", "truth", "message"), [("aime.jsonl", "1", "nothing scores this row"), ("math", None, "needs LaTeX")]
+)
+def test_a_row_that_no_built_in_function_can_score(source, truth, message):
+    with pytest.raises(UserError, match=message):
+        FunctionScorer(RewardConfig(workers=0)).check(prompt(source=source, truth=truth))

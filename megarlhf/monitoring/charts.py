@@ -53,7 +53,7 @@ def draw_panel(panel: Panel, runs: Sequence[History]) -> str | None:
     _draw_limits(axes, panel, runs)
     if panel is KL:
         legend += _draw_events(axes, runs)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=True))
     axes.set_xlabel("step")
     return _finish(axes, legend)
 
@@ -99,6 +99,7 @@ def draw_phases(runs: Sequence[History]) -> str | None:
     axes.set_yticks(range(len(means)), list(means))
     axes.invert_yaxis()
     axes.margins(x=0.12)
+    axes.locator_params(axis="x", nbins=5)
     axes.set_xlabel("seconds a step")
     return _finish(axes, [])
 

@@ -33,7 +33,6 @@ _COUNTS = {
 
 class Event(NamedTuple):
     step: int
-    tag: str
     text: str
 
 
@@ -85,12 +84,15 @@ class History:
 
     def events(self) -> Iterator[Event]:
         for line in self.metrics:
-            yield from (
-                Event(line["step"], tag, text.format(line[tag])) for tag, text in _EVENTS.items() if tag in line
-            )
+            yield from (Event(line["step"], text.format(line[tag])) for tag, text in _EVENTS.items() if tag in line)
+        high = 2 * self.config.algorithm.kl_ctrl.target_kl  # where a run with no guard warns
+        for line in self.metrics:
+            if (line.get("guard/kl") or 0) > high and "guard/rollbacks" not in line:
+                yield Event(line["step"], f"The smoothed KL passed {high:g}, and no guard was set")
+                break
         for tag, text in _COUNTS.items():
             if lines := [line for line in self.metrics if line.get(tag)]:
-                yield Event(lines[0]["step"], tag, f"From here on, {sum(line[tag] for line in lines):g} {text}")
+                yield Event(lines[0]["step"], f"From here on, {sum(line[tag] for line in lines):g} {text}")
 
 
 def _read_samples(folder: Path, config: Config) -> list[samples.Sample]:

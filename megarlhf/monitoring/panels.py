@@ -15,11 +15,11 @@ REWARDS = {"critic/score/mean": "reward", "reward/function": "function", "reward
 PHASES = ("gen", "reward", "old_log_prob", "ref", "values", "adv", "update_critic", "update_actor")
 KL = Panel(
     "KL per token",
-    {"actor/ref_kl": "each step", "guard/kl": "smoothed", "val/kl": "validation"},
+    {"actor/ref_kl": "each step", "guard/kl": "smoothed"},
     {"actor/target_kl": "target", "guard/rollback_kl": "rollback", "guard/stop_kl": "stop"},
 )
 PANELS = (
-    Panel("Reward", {**REWARDS, "val/score": "validation"}),
+    Panel("Reward", {**REWARDS, "critic/score/mean": "training", "val/score": "validation"}),
     Panel("Loss", {"actor/loss": "training", "val/loss": "validation"}),
     Panel(
         "Agreement with preferences",
