@@ -37,7 +37,7 @@ def test_the_sparse_products_equal_the_formula(case):
     def attention(query, store, prefilled, fed, table):
         slots, visible = (
             (table[:, :, None] * 16 + torch.arange(16)).flatten(1),
-            Cursors(None, prefilled, fed, table).visible(),
+            Cursors(None, prefilled, fed, table, None).visible(),
         )
         attend = SparseAttention(slots, visible, query.shape[1], store.shape[1], store.shape[2] * 16)
         pattern = attend._pattern

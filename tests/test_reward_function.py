@@ -114,7 +114,7 @@ def test_a_worker_outlives_sigterm_and_dies_with_its_rank(tmp_path):
     body = """os.kill(os.getpid(), signal.SIGTERM); print(os.getpid()); os.kill(os.getppid(), 9)
     while True: pass"""
     program = "from megarlhf.rewards.pool import Pool; import sys; "
-    program += "next(Pool((sys.argv[1], {}), 1, None).run([('', [0] * 4)]))"
+    program += "next(Pool((sys.argv[1], {}), 1, None).run([('', [0] * 4, ())]))"
     with subprocess.Popen([sys.executable, "-c", program, write(tmp_path, body)], stdout=subprocess.PIPE) as rank:
         assert ends(int(rank.stdout.readline())) and rank.wait() == -9
 

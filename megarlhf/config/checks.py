@@ -95,6 +95,6 @@ def _check_reward(config: Config) -> None:
         raise UserError(f"reward.manager={reward.manager} needs a reward model. Set reward.model.path.")
     if reward.judge and reward.manager != "ranking":
         raise UserError("Only the ranking manager asks reward.judge. Set reward.manager=ranking.")
-    for key in ("reward.function_kwargs", "reward.manager_kwargs"):
+    for key in ("model.processor_kwargs", "reward.function_kwargs", "reward.manager_kwargs"):
         if not isinstance(config.get(key), dict | None):
             raise UserError(f"{key} takes names and values. Write it as '{key}={{a: 1}}'.")

@@ -37,6 +37,7 @@ class ModelConfig:
     path: str | None = setting(None, "Hub name or folder of the model to train.")
     dtype: str = setting("auto", "`auto` is bfloat16 on a GPU that has it, else float32.", choices=DTYPES)
     random_weights: bool = setting(False, "Draw the weights from `trainer.seed`; the folder needs none.")
+    processor_kwargs: Any = setting(None, "Changes to the image processor, such as `'{max_pixels: 500000}'`.")
 
 
 @dataclass
@@ -54,6 +55,8 @@ class DataConfig:
     ties_key: str = setting("ties", "The column that holds tied pairs.")
     logprobs_key: str = setting("logprobs", "The column that holds the logged log-prob of each token.")
     reference_key: str = setting("reference", "The column that holds the references for BLEU and ROUGE.")
+    image_key: str = setting("image", "The column that holds a prompt's images; by default also `images`.")
+    max_image_pixels: int = setting(25_000_000, "The most that an image may have, as it is stored.", least=1)
     train_batch_size: int = setting(1024, "Prompts a step, across all ranks.", least=1)
     max_prompt_length: int = setting(512, "Tokens, after the chat template.", least=1)
     max_response_length: int = setting(512, "Tokens, EOS included. A longer logged response is cut.", least=1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from megarlhf.data.image_tokens import ImageCodec
 from megarlhf.data.messages import Content, Messages, words_of
 from megarlhf.errors import UserError, first_line
 
@@ -17,6 +18,7 @@ class Codec(NamedTuple):
     vocab_size: int
     eos_ids: Collection[int]
     pad_id: int | None = None
+    images: ImageCodec | None = None
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:

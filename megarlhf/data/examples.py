@@ -1,9 +1,11 @@
 """What a row becomes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from megarlhf.data.group import Group
+from megarlhf.data.images import Picture
 from megarlhf.data.labels import Pairs
 from megarlhf.data.messages import Content, words_of
 
@@ -18,6 +20,7 @@ class Prompt:
     ground_truth: Any
     extra_info: Any
     origin: str  # file and row
+    images: Sequence[Picture] = ()
 
     @property
     def text(self) -> str:

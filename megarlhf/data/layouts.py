@@ -21,6 +21,7 @@ _ALIASES = {
     "scores": ("score",),
     "logprobs": ("log_probs",),
     "reference": ("references",),
+    "image": ("images",),
 }
 _ANSWER = "\n\nAssistant:"
 

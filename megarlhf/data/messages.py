@@ -1,11 +1,15 @@
 """The text and the conversations in a row's columns, checked and in one form."""
 
+import re
 from typing import Any
 
+from megarlhf.data.images import FIELDS
 from megarlhf.errors import UserError
 
 Messages = list[dict[str, Any]]
 Content = str | Messages
+
+IMAGE = "<image>"  # stands for an image in a message's text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SHAREGPT = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
@@ -39,6 +43,8 @@ def read_response(value: Any, column: str) -> str:
             f"column {column!r} must end in one response by the assistant, and has these turns after the prompt: "
             f"{roles}. Cut the conversation after the first turn that differs."
         )
+    if "images" in content[0]:
+        raise UserError(f"column {column!r} has an image in a response. Only prompts may have them.")
     return content[0]["content"]
 
 
@@ -52,13 +58,48 @@ def words_of(content: Content) -> str:
 
 
 def _read_messages(value: Any, column: str) -> Messages:
-    messages = [_from_sharegpt(message) for message in value] if isinstance(value, list) else [None]
+    messages = (
+        [_from_parts(_from_sharegpt(message), column) for message in value] if isinstance(value, list) else [None]
+    )
     if not all(_has_text(message, "role", "content") for message in messages):
         raise UserError(
             f"column {column!r} must be text, or a list of messages with text for 'role' and 'content', "
             f"not {repr(value)[:80]}."
         )
     return [_tidy(message, column) for message in messages]
+
+
+def count_images(content: Content) -> int:
+    return sum(message["content"].count(IMAGE) for message in as_messages(content) if message["role"] != "assistant")
+
+
+def as_parts(messages: Any) -> Any:
+    """With typed parts in place of text and markers."""
+
+    def parts(message: dict[str, Any]) -> list[dict[str, str]]:
+        text = message["content"]
+        pieces = [text] if message["role"] == "assistant" else filter(None, re.split(f"({IMAGE})", text))
+        typed = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+        return typed or [{"type": "text", "text": ""}]
+
+    return [message | {"content": parts(message)} if _has_text(message, "content") else message for message in messages]
+
+
+def _from_parts(message: Any, column: str) -> Any:
+    """Typed parts become text with markers. Images that they hold themselves go under `images`."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    if not isinstance(parts, list) or not all(_has_text(part, "type") for part in parts):
+        return message
+    text, images = "", []
+    for part in parts:
+        if part["type"] in ("image", "image_url"):
+            text += IMAGE
+            images += [part] if any(map(part.get, FIELDS)) else []
+        elif _has_text(part, "text"):
+            text += part["text"]
+        else:
+            raise UserError(f"column {column!r} has a part of type {part['type']!r}. Only text and images are read.")
+    return message | {"content": text} | ({"images": images} if images else {})
 
 
 def _from_sharegpt(message: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a row to an `Example`. Every row is kept, dropped and counted, or refused."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from megarlhf.config.schema import Config
@@ -9,9 +10,11 @@ from megarlhf.data.examples import GSM8K, Example, Prompt
 from megarlhf.data.files import Row
 from megarlhf.data.findings import Findings, Kind
 from megarlhf.data.group import Group, share_prefix
+from megarlhf.data.image_tokens import take_pictures
+from megarlhf.data.images import Picture
 from megarlhf.data.labels import Labels, per_token, read_labels
 from megarlhf.data.layouts import GSM8K_LAYOUT, Columns, Found, find_layout
-from megarlhf.data.messages import as_messages, read_response
+from megarlhf.data.messages import IMAGE, as_messages, count_images, read_response
 from megarlhf.errors import UserError
 
 MAX_RESPONSES = 128  # in one row; its pairs grow with the square
@@ -44,6 +47,7 @@ class RowReader:
 
     def _read(self, row: Row, columns: Columns, need: Need) -> tuple[Example | None, str]:
         found = find_layout(columns, self._data, prompt_only=need == "prompt")
+        found, pictures = self._pictures(row, columns, found)
         prompt = self._prompt(row, columns, found)
         example = Example(prompt, Group(prompt.ids, []))
         layout = found.layout
@@ -59,7 +63,31 @@ class RowReader:
             )
         if need == "any":
             example = replace(example, references=self._references(columns, example))
-        return self._sift(example, need), layout
+        return self._sift(self._with_images(example, pictures) if pictures else example, need), layout
+
+    def _pictures(self, row: Row, columns: Columns, found: Found) -> tuple[Found, list[Picture]]:
+        inline = any("images" in message for message in as_messages(found.prompt))
+        if not self._codec.images:
+            if inline or (columns.get("image") and count_images(found.prompt)):
+                raise UserError("the prompt has images, and the model reads only text. Choose another model.path.")
+            return found, []
+        given, folder = columns.get("image"), Path(row.file).expanduser().parent
+        content, pictures = take_pictures(found.prompt, given, folder, self._data.max_image_pixels, row.origin)
+        if pictures and (found.raw or not self._data.apply_chat_template):
+            raise UserError("images need the chat template. Give a prompt, and set data.apply_chat_template=true.")
+        return found._replace(prompt=content), pictures
+
+    def _with_images(self, example: Example, pictures: list[Picture]) -> Example:
+        """Until here, each was one token."""
+        codec, prompt, group = self._codec.images, example.prompt, example.group
+        assert codec
+        if prompt.ids.count(codec.placeholder) > len(pictures):
+            raise UserError(
+                f"the prompt's text holds the model's own token for images. Write only {IMAGE}, once for each."
+            )
+        ids = codec.expand(prompt.ids, pictures)
+        start = ids if group.prompt == prompt.ids else codec.expand(group.prompt, pictures)
+        return replace(example, prompt=replace(prompt, ids=ids, images=pictures), group=Group(start, group.responses))
 
     def _prompt(self, row: Row, columns: Columns, found: Found) -> Prompt:
         content, tokenizer = found.prompt, self._codec.tokenizer
@@ -86,6 +114,8 @@ class RowReader:
             return Prompt(ids, content, row.file, None, None, row.origin)
 
         rest = {name: value for name, value in columns.values.items() if name != self._data.prompt_key}
+        if self._codec.images:
+            rest.pop(columns.name("image"), None)
         source = rest.pop("data_source", None)
         if found.layout == GSM8K_LAYOUT:
             source, rest["ground_truth"] = source or GSM8K, str(rest["answer"]).rpartition("####")[2].strip()

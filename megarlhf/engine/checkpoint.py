@@ -18,7 +18,6 @@ from megarlhf.engine.store import Block, read_blocks, write_blocks
 from megarlhf.errors import UserError, first_line
 from megarlhf.models.export import Key, describe, list_keys, write_model
 from megarlhf.models.pieces import Box, Piece, volume
-from megarlhf.models.weight_map import EMBEDDING
 from megarlhf.parallel.world import world
 
 WEIGHTS = "weights"
@@ -30,12 +29,12 @@ def save_role(role: Role, folder: Path) -> dict[str, Any]:
     """Returns what `load_role` and `export_role` will need besides the folder. All ranks raise the same errors."""
     with role.training() as optimizer:
         blocks = list(_blocks(role, [part for part in _slices(role, optimizer) if _is_original(role, optimizer, part)]))
-        write_blocks(folder, blocks, world().host_group)
+        write_blocks(folder, [*blocks, *_tower_blocks(role)], world().host_group)
         keys = list_keys(role.model)
 
     def add_config() -> None:
         (folder / _CONFIG).mkdir()
-        describe(role.model, keys[EMBEDDING].dtype, folder / _CONFIG)
+        describe(role.model, keys, folder / _CONFIG)
 
     on_disk(add_config)
     exported = {name: [key.tensor, key.shape, str(key.dtype).removeprefix("torch.")] for name, key in keys.items()}
@@ -125,6 +124,12 @@ def _blocks(role: Role, slices: list[Slice]) -> Iterator[Block]:
                     offsets = tuple(side.start for side in piece.box)
                     yield Block(f"{kind}/{piece.tensor}", shapes[piece.tensor], offsets, piece.view(values))
             start += volume(region)
+
+
+def _tower_blocks(role: Role) -> Iterator[Block]:
+    """This rank's share. A resume does not need them, and an export does."""
+    for name, shape in list(role.source.tower_tensors.items())[world().rank :: world().size]:
+        yield Block(f"{WEIGHTS}/{name}", shape, (0,) * len(shape), role.source.read_whole(name))
 
 
 def _rectangles(shape: torch.Size, start: int, stop: int) -> Iterator[Box]:

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from megarlhf.data.chat import encode_chat
 from megarlhf.data.group import Group
+from megarlhf.data.image_tokens import plain_ids, take_pictures
+from megarlhf.data.messages import as_messages, read_prompt
 from megarlhf.engine.role import Head, Role
 from megarlhf.errors import UserError
 
@@ -17,16 +21,28 @@ ResponseLoss = Callable[[Tensor, int], Tensor]
 
 
 class _Public(Role):
+    def encode(self, prompt: Any, images: Sequence[Any] = ()) -> list[int]:
+        """A prompt's ids, through the chat template. It is text or messages, as in a data file."""
+        codec, content = self.source.codec, read_prompt(prompt, "prompt")
+        if not (codec.tokenizer and codec.tokenizer.chat_template) or (images and not codec.images):
+            raise UserError("This model has no chat template, or reads no images. Use its tokenizer.")
+        pictures = take_pictures(content, list(images), Path(), math.inf, "prompt")[1] if codec.images else []
+        ids = encode_chat(codec.tokenizer, as_messages(content), open_turn=True)
+        return codec.images.expand(ids, pictures) if codec.images else ids
+
     def checked(self, groups: Sequence[Group]) -> list[Group]:
         """Groups that a user made."""
         limit, checked = self.source.vocab_size, []
         for number, group in enumerate(groups):
             if any(isinstance(ids, str) for ids in (group.prompt, *group.responses)):
                 raise UserError(f"Group {number} holds text. Give token ids, from the model's tokenizer.")
-            prompt, *responses = ([int(token) for token in ids] for ids in (group.prompt, *group.responses))
+            prompt, *responses = (
+                [token if isinstance(token, int) else int(token) for token in ids]
+                for ids in (group.prompt, *group.responses)
+            )
             if not prompt:
                 raise UserError(f"Group {number} has an empty prompt. Give it a token, such as BOS.")
-            if bad := [token for ids in (prompt, *responses) for token in ids if not 0 <= token < limit]:
+            if bad := [token for ids in (prompt, *responses) for token in plain_ids(ids) if not 0 <= token < limit]:
                 raise UserError(f"Group {number} holds token id {bad[0]}. This model's ids are 0 to {limit - 1}.")
             checked.append(Group(prompt, responses))
         return checked

@@ -164,12 +164,12 @@ class Role:
         """This replica's rows. The last stage gets each one's metrics back."""
         model, place, cp = self.model.train(learns), self.mesh.place, self.mesh.layout.cp
         on_device = partial(torch.tensor, dtype=torch.long, device=world().device)
+        rows = self.packer.rows(groups, place.replica)
+        read = model.reader(row.tokens for row in rows)
 
         def finish(row: Row, mine: Tensor, hidden: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
             values = head(hidden, on_device(row.targets)[mine] if row.targets else mine)
-            if (
-                cp > 1
-            ):  # a loss needs whole responses. Each rank works it out, and takes the gradient of its own outputs.
+            if cp > 1:  # a loss needs whole responses: each rank works it out, for the gradient of its own outputs
                 values = values.new_zeros(len(row.outputs), values.shape[1]).index_copy(0, mine, values)
                 values = reduce_from_tensor_model_parallel_region(values, group=self.mesh.cp)
             value, metrics = loss(values, on_device(row.outputs))
@@ -181,10 +181,8 @@ class Role:
             stretch = slice(place.context * length, (place.context + 1) * length)
             read_at = torch.tensor(row.read_at, dtype=torch.long) - stretch.start
             mine = ((read_at >= 0) & (read_at < length)).nonzero()[:, 0]
-            inputs = on_device(row.tokens[stretch]), on_device(row.positions[stretch]), read_at[mine].to(world().device)
-            hidden = model(
-                *inputs, chunk, attend=model.packed_attention(row.segments), route=routing and routing.of(row)
-            )
+            route = routing and routing.of(row)
+            hidden = model(**read(row, stretch), read_at=read_at[mine].to(world().device), chunk=chunk, route=route)
             return hidden, partial(finish, row, mine.to(world().device))
 
-        return run_rows(model, self.packer.rows(groups, place.replica), step)
+        return run_rows(model, rows, step)

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megarlhf.errors import UserError
-from megarlhf.models.hub import TOKENIZER_FILES
+from megarlhf.models.hub import PROCESSOR_FILES, TOKENIZER_FILES
 from megarlhf.models.moves import by_tensor
 from megarlhf.models.pieces import Piece, Shape
 from megarlhf.models.pretrained import INDEX, SINGLE_FILE
@@ -25,6 +26,7 @@ from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 
 FILE_BYTES = 2**31
+_DTYPE_KEYS = ("torch_dtype", "dtype")
 
 
 class Key(NamedTuple):
@@ -40,19 +42,26 @@ def export(model: Transformer, folder: Path, file_bytes: int = FILE_BYTES) -> No
     keys = list_keys(model)
 
     def fill(tensors: dict[str, Tensor], files: list[list[str]]) -> None:
-        wanted = [by_tensor(Piece.whole(keys[key].tensor, keys[key].shape, key) for key in file) for file in files]
+        tower = model.source.tower_tensors
+        pieces = ([Piece.whole(*keys[key][:2], key) for key in file if keys[key].tensor not in tower] for file in files)
+        wanted = list(map(by_tensor, pieces))
         Transfer(model, lambda rank: wanted[rank] if rank < len(files) else {}).run(tensors)
+        for key, room in tensors.items():
+            if keys[key].tensor in tower:
+                room.copy_(model.source.read_whole(keys[key].tensor))
 
-    write_model(folder, keys, fill, partial(describe, model, keys[EMBEDDING].dtype), file_bytes)
+    write_model(folder, keys, fill, partial(describe, model, keys), file_bytes)
 
 
 def list_keys(model: Transformer) -> dict[str, Key]:
     """Every rank calls this."""
-    dtypes = _dtypes(model)
+    source, dtypes = model.source, _dtypes(model)
     keys = {name: Key(name, shape, dtypes[name]) for name, shape in model.weight_map.tensors.items()}
-    if model.share_embeddings_and_output_weights and LM_HEAD in model.source.headers:
+    if model.share_embeddings_and_output_weights and LM_HEAD in source.headers:
         keys[LM_HEAD] = keys[EMBEDDING]
-    return keys
+    for name, shape in source.tower_tensors.items():  # it is frozen, and goes out as it came
+        keys[name] = Key(name, shape, source.headers[name].dtype if name in source.headers else model.dtype)
+    return {source.key_of(name): key for name, key in keys.items()}
 
 
 def write_model(
@@ -140,18 +149,19 @@ def _deal(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
     return {f"model-{number:05}-of-{len(files):05}.safetensors": keys for number, keys in enumerate(files, 1)}
 
 
-def describe(model: Transformer, dtype: torch.dtype, folder: Path) -> None:
+def describe(model: Transformer, keys: dict[str, Key], folder: Path) -> None:
     """The config and the tokenizer, as they came but for what the weights no longer are."""
     source = model.source
-    config = dict(source.raw_config)
-    for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]:
-        config[key] = str(dtype).removeprefix("torch.")
+    config, dtype = deepcopy(source.raw_config), str(keys[source.key_of(EMBEDDING)].dtype).removeprefix("torch.")
+    config.update(dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or ["dtype"], dtype))
+    for part in filter(None, map(config.get, ("text_config", "vision_config"))):
+        part.update({key: dtype for key in _DTYPE_KEYS if part.get(key)})
     config.pop("quantization_config", None)
     config.pop("auto_map", None)  # it names files of code, which are not copied
     if source.draft_tensors:
         config["num_nextn_predict_layers"] = 0
     if model.weight_map.scalar_head:
-        config["architectures"] = [type(source.config).__name__.replace("Config", "ForSequenceClassification")]
+        config["architectures"] = [type(source.whole_config).__name__.replace("Config", "ForSequenceClassification")]
         if len(config.get("id2label", ())) != 1:
             config.update(id2label={"0": "LABEL_0"}, label2id={"LABEL_0": 0})
         pad = getattr(source.tokenizer, "pad_token_id", None)
@@ -159,9 +169,11 @@ def describe(model: Transformer, dtype: torch.dtype, folder: Path) -> None:
         if not source.scalar_head and config.get("pad_token_id") is None and pad not in {None, *source.eos_ids}:
             config["pad_token_id"] = pad
     _dump(folder / "config.json", config)
-    for name in ("generation_config.json", *TOKENIZER_FILES):
+    for name in ("generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES):
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)
+    if source.vision:
+        source.vision.save_changes(folder)
 
 
 def _dump(path: Path, content: object) -> None:

@@ -15,13 +15,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
 
-from megarlhf.config.schema import Config
+from megarlhf.config.schema import DEFAULTS, Config
 from megarlhf.data.chat import Codec
 from megarlhf.errors import UserError, about, first_line
 from megarlhf.models.architecture import ROPE_TYPES
-from megarlhf.models.families import FAMILIES
-from megarlhf.models.hub import TOKENIZER_FILES, find_folder, load_tokenizer, read_json
+from megarlhf.models.families import FAMILIES, WITH_VISION
+from megarlhf.models.hub import PROCESSOR_FILES, TOKENIZER_FILES, find_folder, load_tokenizer, read_json
 from megarlhf.models.pieces import Box, Shape, as_slices
+from megarlhf.models.tower import Tower
+from megarlhf.models.vision import Vision
 from megarlhf.models.weight_map import EMBEDDING, LM_HEAD, ScalarHead, WeightMap
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.layout import share
@@ -35,11 +37,13 @@ Purpose = Literal["policy", "value", "reward"]
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
 _SCALES = "_scale_inv"  # ends the name of what an FP8 weight's blocks are multiplied by
+_TOWER = "tower."  # starts our names for a vision tower's tensors
 _SCALAR_HEADS = ("score", "value_head")  # as Transformers and OpenRLHF name them
 
 
 class Header(NamedTuple):
     file: Path
+    key: str  # there
     shape: Shape
     dtype: torch.dtype
 
@@ -47,17 +51,28 @@ class Header(NamedTuple):
 class Pretrained:
     """`label` names the model in messages. With a `seed`, weights are drawn and the folder needs none."""
 
-    def __init__(self, path: str | Path, label: str = "", seed: int | None = None, config_only: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        label: str = "",
+        seed: int | None = None,
+        config_only: bool = False,
+        processor_kwargs: dict[str, Any] | None = None,
+    ) -> None:
         self.name, self.seed = str(path), seed
         self._maps: dict[tuple[bool, bool], WeightMap] = {}
+        self._towers: dict[torch.dtype, Tower] = {}
         self._label = f"{label}={path}" if label else str(path)
         with about(self._label):
-            others = [] if config_only else ["generation_config.json", *TOKENIZER_FILES]
+            others = [] if config_only else ["generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES]
             self.folder = find_folder(self.name, ["config.json", *others])
             self.raw_config = read_json(self.folder / "config.json")
             self._read_config()
             self.tokenizer: Any = None if config_only else load_tokenizer(self.folder)
             self.eos_ids = self._eos_ids()
+            family, self.vision = WITH_VISION.get(self.raw_config["model_type"]), None
+            if family and not config_only:
+                self.vision = Vision(family, self.whole_config, self.folder, self.tokenizer, processor_kwargs or {})
         # Embeddings often have spare rows. No token stands for them, so no distribution includes them.
         rows = self.architecture.embedding_rows
         self.vocab_size = rows if self.tokenizer is None else min(rows, max(self.tokenizer.get_vocab().values()) + 1)
@@ -66,13 +81,17 @@ class Pretrained:
         family = self.raw_config.get("model_type")
         if family not in FAMILIES:
             raise UserError(f"model_type {family!r} is not supported. Supported: {', '.join(FAMILIES)}.")
-        rope = self.raw_config.get("rope_scaling") or self.raw_config.get("rope_parameters") or {}
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
+        text = self.raw_config.get("text_config") or self.raw_config
+        rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind not in ROPE_TYPES and (family, kind) != ("qwen2_5_vl", "mrope"):
             raise UserError(f"rope type {kind!r} is not supported. Supported: {', '.join(ROPE_TYPES)}.")
         try:
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.whole_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # Transformers' validation raises errors of several libraries
             raise UserError(f"Transformers refuses config.json ({' '.join(str(error).split())}).") from None
+        self.config = self.whole_config.get_text_config()
+        self.config.tie_word_embeddings = self.whole_config.tie_word_embeddings
         if self.config.rope_parameters.get("partial_rotary_factor", 1) != 1:
             raise UserError("partial_rotary_factor is not supported.")
         self.architecture = FAMILIES[family](self.config)
@@ -93,12 +112,44 @@ class Pretrained:
 
     @property
     def codec(self) -> Codec:
-        return Codec(self.tokenizer, self.vocab_size, self.eos_ids, self.config.pad_token_id)
+        images = self.vision.codec if self.vision else None
+        return Codec(self.tokenizer, self.vocab_size, self.eos_ids, self.config.pad_token_id, images)
 
     @cached_property
     def _stored(self) -> dict[str, Header]:
         """All that the weight files hold. The first use downloads them, if they are on the hub."""
-        return {} if self.seed is not None else dict(self._read_headers())
+        headers = [] if self.seed is not None else self._read_headers()
+        return {self._name_for(header.key): header for header in headers}
+
+    def _name_for(self, key: str) -> str:
+        """A language model's tensors have the same names here, with a tower beside them or not."""
+        if not self.vision:
+            return key
+        family = self.vision.family
+        return _TOWER + name if (name := family.in_tower(key)) else family.as_text_model(key)
+
+    def key_of(self, name: str) -> str:
+        """The other way."""
+        if name in self._stored:
+            return self._stored[name].key
+        return self.vision.family.as_stored(name.removeprefix(_TOWER)) if self.vision else name
+
+    @cached_property
+    def tower_tensors(self) -> dict[str, Shape]:
+        shapes = self.vision.tower_shapes() if self.vision else {}
+        return {_TOWER + name: shape for name, shape in shapes.items()}
+
+    def read_whole(self, name: str) -> Tensor:
+        """One of the tower's."""
+        shape = self.tower_tensors[name]
+        return self.read(name, shape, tuple(map(range, shape)))
+
+    def tower(self, dtype: torch.dtype) -> Tower:
+        def read() -> dict[str, Tensor]:
+            return {name.removeprefix(_TOWER): self.read_whole(name) for name in self.tower_tensors}
+
+        assert self.vision
+        return self._towers.setdefault(dtype, Tower(self.vision, read, dtype))
 
     @cached_property
     def draft_tensors(self) -> set[str]:
@@ -131,7 +182,7 @@ class Pretrained:
             if key not in apart
         }
 
-    def _read_headers(self) -> Iterator[tuple[str, Header]]:
+    def _read_headers(self) -> Iterator[Header]:
         folder = find_folder(self.name, ["model*.safetensors", INDEX])
         names = [SINGLE_FILE]
         if not (folder / SINGLE_FILE).exists() and (folder / INDEX).exists():
@@ -149,7 +200,7 @@ class Pretrained:
                 if dtype not in _DTYPES:
                     raise UserError(f"{key} is stored as {dtype}. Supported: {', '.join(_DTYPES)}.")
                 if not key.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
-                    yield key, Header(folder / name, shape, _DTYPES[dtype])
+                    yield Header(folder / name, key, shape, _DTYPES[dtype])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -183,16 +234,18 @@ class Pretrained:
         return ScalarHead(found[0], f"{found[0]}.bias" in self.headers) if found else None
 
     def _check(self, weights: WeightMap, fresh: set[str]) -> None:
-        unused = sorted(self.headers.keys() - weights.tensors.keys() - {LM_HEAD})
-        missing = sorted(weights.tensors.keys() - self.headers.keys() - fresh)
+        needed = weights.tensors | self.tower_tensors
+        unused = sorted(map(self.key_of, self.headers.keys() - needed.keys() - {LM_HEAD}))
+        missing = sorted(map(self.key_of, needed.keys() - self.headers.keys() - fresh))
         problems = [f"lacks {_some(missing)}"] * bool(missing) + [f"has no use for {_some(unused)}"] * bool(unused)
         if problems:
             kind = "a model with one score" if weights.scalar_head else "a language model"
             raise UserError(f"as {kind}, the checkpoint {' and '.join(problems)}. Check that it is of that kind.")
-        for name, shape in weights.tensors.items():
+        for name, shape in needed.items():
             if name in self.headers and self.headers[name].shape != shape:
                 raise UserError(
-                    f"{name} has shape {self.headers[name].shape}, and {shape} is needed. Check config.json."
+                    f"{self.key_of(name)} has shape {self.headers[name].shape}, and {shape} is needed. "
+                    "Check config.json."
                 )
         if self.architecture.tied and not weights.scalar_head and LM_HEAD in self.headers:
             table = weights.tensors[EMBEDDING]
@@ -221,7 +274,7 @@ class Pretrained:
 
     def _read_stored(self, name: str, where: tuple[slice, ...]) -> Tensor:
         with safe_open(self._stored[name].file, "pt") as file:
-            return file.get_slice(name)[where]
+            return file.get_slice(self._stored[name].key)[where]
 
 
 def digest_file(path: Path) -> bytes:
@@ -237,7 +290,10 @@ def _some(names: list[str]) -> str:
 def open_with_tokenizer(config: Config) -> Pretrained:
     """The model that a run trains."""
     seed = config.trainer.seed if config.model.random_weights else None
-    model = Pretrained(str(config.model.path), "model.path", seed)
+    model = Pretrained(str(config.model.path), "model.path", seed, processor_kwargs=config.model.processor_kwargs)
+    for key in () if model.vision else ("model.processor_kwargs", "data.image_key", "data.max_image_pixels"):
+        if config.get(key) != DEFAULTS[key]:
+            raise UserError(f"{key} would have no effect, because {model.name} reads only text. Leave it out.")
     if model.tokenizer is None:
         raise UserError(f"model.path={model.name}: it has no tokenizer. Save the model's own beside it.")
     return model

@@ -17,10 +17,16 @@ class Rotary:
         else:
             frequencies, self._scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
         self._frequencies = frequencies.to(device, torch.float32)
+        sections = rope.get("mrope_section") or [len(frequencies)]  # how many frequencies follow each axis
+        self._axes = torch.repeat_interleave(torch.tensor(sections)).to(device)
 
     def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """What `rotate` needs: cosines and signed sines, `[tokens, 1, head_dim]` in fp32."""
-        angles = positions[:, None, None].float() * self._frequencies
+        """What `rotate` needs: cosines and signed sines, `[tokens, 1, head_dim]` in fp32.
+
+        With images, `positions` is `[tokens, 3]`: in time, rows and columns.
+        """
+        positions = positions[:, None] if positions.dim() == 1 else positions[:, self._axes]
+        angles = positions[:, None].float() * self._frequencies
         cos, sin = angles.cos() * self._scale, angles.sin() * self._scale
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 

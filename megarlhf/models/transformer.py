@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,11 +27,15 @@ from megarlhf.models.moves import Holders
 from megarlhf.models.pieces import volume
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.rotary import Rotary
+from megarlhf.models.sight import Overlay, Sight
 from megarlhf.models.weight_map import WeightMap, canonical
 from megarlhf.parallel.layout import share
 from megarlhf.parallel.megatron import prepare_megatron
 from megarlhf.parallel.mesh import Mesh
 from megarlhf.parallel.world import world
+
+# From a packed row and a stretch of it: the arguments of the model's `forward`.
+Reader = Callable[[Any, slice], dict[str, Any]]
 
 
 class Transformer(MegatronModule):
@@ -191,8 +196,26 @@ class Transformer(MegatronModule):
         attend = packed_attention(segments, world().device, self.dtype, self.source.architecture.head_dim)
         return across_context(attend, self.mesh.cp)
 
+    def reader(self, sequences: Iterable[Sequence[int]]) -> Reader:
+        """For a pass over rows that are made of these token ids. All ranks of the team ask for one."""
+        sight = self.source.vision and Sight(self.source.tower(self.dtype), sequences, self.pre_process)
+
+        def inputs(row: Any, stretch: slice) -> dict[str, Any]:
+            if sight:
+                return sight.inputs(row.tokens, row.segments, stretch)
+            on_device = partial(torch.tensor, dtype=torch.long, device=world().device)
+            return {"tokens": on_device(row.tokens[stretch]), "positions": on_device(row.positions[stretch])}
+
+        return lambda row, stretch: inputs(row, stretch) | {"attend": self.packed_attention(row.segments)}
+
     def forward(
-        self, tokens: Tensor, positions: Tensor, read_at: Tensor | None = None, chunk: int = 0, **inputs: Any
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        read_at: Tensor | None = None,
+        chunk: int = 0,
+        overlay: Overlay | None = None,
+        **inputs: Any,
     ) -> Tensor:
         """A run of layers' hidden states. The model's last gives `[len(read_at), hidden]`, for the head.
 
@@ -200,6 +223,8 @@ class Transformer(MegatronModule):
         """
         block = self.blocks[chunk]
         hidden = self.embedding(tokens[None], None) if block.pre_process else None
+        if overlay and hidden is not None:
+            hidden = overlay.onto(hidden, self.mesh.place.shard * len(hidden) * self.config.sequence_parallel)
         passed = LayerInputs(qkv_format="thd", angles=self.rotary.angles(positions), **inputs)
         hidden = block(hidden, attention_mask=None, packed_seq_params=passed)
         if not block.post_process:

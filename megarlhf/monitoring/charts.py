@@ -47,7 +47,7 @@ def draw_panel(panel: Panel, runs: Sequence[History]) -> str | None:
         }
         for run, colour in zip(runs, COLOURS, strict=False):
             steps, values = run.series(tag)
-            point = {"marker": "."} if len(steps) == 1 and not sparse else {}
+            point: dict[str, Any] = {"marker": "."} if len(steps) == 1 and not sparse else {}
             axes.plot(steps, values, color=own_colour if alone else colour, lw=1.3, ms=4, **style | point)
         legend.append(Line2D([], [], color=own_colour if alone else "#555555", ms=4, label=name, **style))
     _draw_limits(axes, panel, runs)

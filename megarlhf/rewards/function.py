@@ -78,7 +78,9 @@ class FunctionScorer:
 
     def _jobs(self, samples: Sequence[tuple[Prompt, str]]) -> tuple[list[Job], int]:
         """And how many of them may fail."""
-        jobs = [(row.origin, (row.data_source, text, row.ground_truth, row.extra_info)) for row, text in samples]
+        jobs = [
+            (row.origin, (row.data_source, text, row.ground_truth, row.extra_info), row.images) for row, text in samples
+        ]
         return jobs, int(self._settings.max_failure_share * len(jobs) + 1e-9)
 
     def _score(self, jobs: Sequence[Job], allowed: int) -> list[Outcome]:

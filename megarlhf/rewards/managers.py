@@ -32,6 +32,7 @@ class ResponseGroup:
     extra_info: Any
     function_scores: list[float] | None  # None unless `reward.function` is set
     model_scores: list[float] | None  # None unless `reward.model.path` is set
+    images: Sequence[Any] = ()  # the prompt's, as PIL images
 
 
 class AbstractRewardManager(ABC):
@@ -81,6 +82,7 @@ class Judge:
         signature = inspect.signature(self._function)
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         self._keywords = [key for key in _ROW_KEYWORDS if takes_all or key in signature.parameters]
+        self._keywords += ["images"] * ("images" in signature.parameters)
         try:
             signature.bind("", "", "", **dict.fromkeys(self._keywords))
         except TypeError as error:

@@ -9,7 +9,7 @@ from megarlhf.data.chat import encode_for_scoring, without_pads
 from megarlhf.data.examples import Prompt
 from megarlhf.data.group import share_prefix
 from megarlhf.engine.kinds import RewardModel
-from megarlhf.errors import UserError
+from megarlhf.errors import UserError, about
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.world import world
 from megarlhf.rewards.user_code import Result
@@ -42,5 +42,8 @@ class ShardedScorer:
         return [{"score": score, "truncated": float(cut)} for score, (_, cut) in zip(scores, encoded, strict=True)]
 
     def _encode(self, prompt: Prompt, text: str) -> tuple[list[int], bool]:
-        ids, cut = encode_for_scoring(self._source.tokenizer, prompt.content, text, self._limit)
-        return without_pads(ids, self._source.config.pad_token_id), cut
+        codec = self._source.codec
+        images = codec.images if prompt.images else None  # such a prompt is never cut, which could lose one
+        ids, cut = encode_for_scoring(codec.tokenizer, prompt.content, text, None if images else self._limit)
+        with about(f"reward.model.path, on {prompt.origin}"):
+            return without_pads(images.expand(ids, prompt.images) if images else ids, codec.pad_id), cut

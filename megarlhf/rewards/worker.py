@@ -7,35 +7,39 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any
 
+from megarlhf.data.images import Decoded, Picture
 from megarlhf.errors import UserError
 from megarlhf.rewards.built_in import BUILT_IN, by_source
 from megarlhf.rewards.user_code import Result, as_result, load
 
 _KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
-Job = tuple[str, tuple[Any, str, Any, Any]]  # a row's origin, and the values of the keywords
+Job = tuple[str, tuple[Any, str, Any, Any], Sequence[Picture]]  # a row's origin, the keywords' values, and its images
 
 
 def load_function(name: str | None, more: dict[str, Any]) -> Callable[[Job], Result | str]:
     """What scores a job, or says why it could not. `more` are the user's further keywords."""
-    function = (BUILT_IN.get(name) or load("reward.function", name)) if name else by_source
+    function: Any = (BUILT_IN.get(name) or load("reward.function", name)) if name else by_source
+    signature = inspect.signature(function)
+    sees = "images" in signature.parameters and "images" not in more
     try:
-        inspect.signature(function).bind(**dict.fromkeys(_KEYWORDS), **more)
+        signature.bind(**dict.fromkeys([*_KEYWORDS, *["images"] * sees]), **more)
     except TypeError as error:
         keywords = ", ".join([*_KEYWORDS, *more])
         raise UserError(f"reward.function={name} must take the keywords {keywords} ({error}).") from None
     loop = cache(asyncio.new_event_loop)  # one for all calls, since a client that the function keeps is bound to it
 
     def score(job: Job) -> Result | str:
-        origin, values = job
+        origin, values, pictures = job
         try:
-            returned = function(**dict(zip(_KEYWORDS, values, strict=True)), **more)
+            images = {"images": list(Decoded(pictures))} if sees else {}
+            returned = function(**dict(zip(_KEYWORDS, values, strict=True)), **images, **more)
             if inspect.isawaitable(returned):
                 returned = loop().run_until_complete(returned)
         except Exception:

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from megarlhf.engine.packing import Row
 from megarlhf.models.attention import Attend
 from megarlhf.models.kernels import kernels
-from megarlhf.models.transformer import Transformer
+from megarlhf.models.transformer import Reader, Transformer
 from megarlhf.parallel.layout import share
 from megarlhf.parallel.world import world
 from megarlhf.rollout.scheduler import PAGE, Request, Sample
@@ -30,6 +30,7 @@ class Cursors(NamedTuple):
     prefilled: Tensor  # tokens on the prompt's pages
     fed: Tensor  # tokens on its own pages, before the next
     table: Tensor  # `[rows, width]`: the prompt's pages, then its own
+    start: Tensor  # the position of its first own token; `prefilled`, unless images on a grid take fewer
 
     def own_start(self) -> Tensor:
         """Counted in tokens along the row's table."""
@@ -64,7 +65,7 @@ class PagedCache:
             shape = len(experts.layers), (pages + 1) * PAGE, experts.active
             self._routes = self._store.new_zeros(shape, dtype=torch.uint8 if experts.count <= 256 else torch.int16)
 
-    def prefill(self, work: Mapping[Request, list[Sample]]) -> bool:
+    def prefill(self, work: Mapping[Request, list[Sample]], read: Reader) -> bool:
         """Run the prompts, and what their samples had written, as one packed row. Returns whether a pass was run."""
         row, places, slots = Row.starting([request.prompt[:-1] for request in work]), [], []
         for request, samples in work.items():
@@ -77,21 +78,16 @@ class PagedCache:
         (length,) = self._model.mesh.in_step(len(row.tokens))
         if length:
             row.append([0] * (length - len(row.tokens)))
-            tokens, positions, source, target = (_put(values) for values in (row.tokens, row.positions, places, slots))
-            self._model(
-                tokens, positions, attend=self._model.packed_attention(row.segments), **self._keepers(source, target)
-            )
+            self._model(**read(row, slice(None)), **self._keepers(_put(places), _put(slots)))
         return bool(length)
 
     def decode(self, cursors: Cursors) -> Tensor:
         """Feed each row its token, and return the hidden states. Nothing here depends on a value in host memory."""
-        tokens, prefilled, fed, table = cursors
+        tokens, _, fed, table, start = cursors
         slots = table.gather(1, (cursors.own_start() + fed)[:, None] // PAGE)[:, 0] * PAGE + fed % PAGE
         attend = self._paged(cursors) if kernels().paged_attention else self._gathered(cursors)
         with sdpa_kernel(_KERNELS):
-            return self._model(
-                tokens, prefilled + fed, attend=attend, from_cache=True, **self._keepers(slice(None), slots)
-            )
+            return self._model(tokens, start + fed, attend=attend, from_cache=True, **self._keepers(slice(None), slots))
 
     def _keepers(self, source: Tensor | slice, slots: Tensor) -> dict[str, Any]:
         """What writes the tokens at `source` to `slots`."""
@@ -140,7 +136,7 @@ class PagedCache:
 
         latent = self._model.source.architecture.latent
         keys_only = latent.rotary_dim if latent else 0
-        return lambda layer, query, key, value: paged_attention(query, self._store[layer], *cursors[1:], keys_only)
+        return lambda layer, query, key, value: paged_attention(query, self._store[layer], *cursors[1:4], keys_only)
 
     def _gathered(self, cursors: Cursors) -> Attend:
         """The plain way: copy each row's pages together, and mask what is not in use."""

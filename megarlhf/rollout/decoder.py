@@ -28,7 +28,7 @@ class Decoder:
 
     def __init__(self, model: Transformer, cache: PagedCache, sampling: Sampling, rows: int, width: int) -> None:
         self._model, self._cache, self._sampling = model, cache, sampling
-        self._state = torch.zeros(3, bucket(rows), dtype=torch.long, device=world().device)
+        self._state = torch.zeros(4, bucket(rows), dtype=torch.long, device=world().device)
         self._table = self._state.new_zeros(bucket(rows), width)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._pool = torch.cuda.graph_pool_handle() if self._table.is_cuda else None
@@ -78,13 +78,13 @@ class Decoder:
         width = max((len(sample.request.pages) + len(sample.pages) for sample in samples), default=1)
         if kernels().cuda_graphs:
             rows, width = bucket(rows), self._table.shape[1]
-        state, table = np.zeros((rows, 3), np.int64), np.full((rows, width), self._cache.spare_page, np.int64)
+        state, table = np.zeros((rows, 4), np.int64), np.full((rows, width), self._cache.spare_page, np.int64)
         for row, sample in enumerate(samples):
             request, pages = sample.request, sample.request.pages + sample.pages
-            state[row] = (sample.tokens or request.prompt)[-1], request.prefilled, len(sample.tokens)
+            state[row] = (sample.tokens or request.prompt)[-1], request.prefilled, len(sample.tokens), request.start
             table[row, : len(pages)] = pages
-        tokens, prefilled, fed = self._state[:, :rows].copy_(torch.from_numpy(state).T)
-        return Cursors(tokens, prefilled, fed, self._table[:rows, :width].copy_(torch.from_numpy(table)))
+        tokens, prefilled, fed, start = self._state[:, :rows].copy_(torch.from_numpy(state).T)
+        return Cursors(tokens, prefilled, fed, self._table[:rows, :width].copy_(torch.from_numpy(table)), start)
 
     def _keys(self, samples: list[Sample], steps: int) -> Tensor:
         seed, step = self._sampling.seed, self._sampling.step

@@ -106,6 +106,7 @@ class HybridEngine:
 
     def _run(self, model: Transformer, samples: list[Sample], longest: int, sampling: Sampling, routed: bool) -> int:
         """Returns how often a sample had to give way."""
+        read = model.reader(request.prompt for request in dict.fromkeys(sample.request for sample in samples))
         pages, burst = self._count_pages(model, samples, longest, sampling), BURST[world().device.type]
         if sampling.max_tokens >= _WORTH_PACKING:
             pack(weight for name, weight in model.weights.items() if not model.rules[name].experts)
@@ -115,7 +116,7 @@ class HybridEngine:
         scheduler = Scheduler(samples, pages, sampling.max_tokens, self._max_running, burst)
         while any(model.mesh.in_step(len(scheduler.waiting) + len(scheduler.running))):
             scheduler.grow()
-            while cache.prefill(scheduler.admit(self._max_prefill)):
+            while cache.prefill(scheduler.admit(self._max_prefill), read):
                 activity.tick()
             activity.tick()
             ended = decoder.advance(scheduler.running, burst)

@@ -4,7 +4,10 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from megarlhf.data.image_tokens import next_position
 
 PAGE = 16  # tokens
 
@@ -24,6 +27,11 @@ class Request:
     @property
     def prefilled(self) -> int:
         return len(self.prompt) - 1
+
+    @cached_property
+    def start(self) -> int:
+        """The position of its last token."""
+        return next_position(self.prompt) - 1
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ import numpy as np
 from megarlhf.algorithms.ranking import distill, tally
 from megarlhf.config.schema import Config
 from megarlhf.data.examples import Example
+from megarlhf.data.image_tokens import plain_ids
 from megarlhf.data.layouts import GSM8K_LAYOUT
 from megarlhf.models.pretrained import open_with_tokenizer
 from megarlhf.parallel.world import world
@@ -55,7 +56,8 @@ def _describe(split: Split, config: Config, tokenizer: Any) -> Iterator[str]:
 
 def _render(example: Example, config: Config, tokenizer: Any) -> Iterator[str]:
     def shown(ids: Any) -> str:
-        return f"{len(ids)} tokens: {tokenizer.decode(ids, clean_up_tokenization_spaces=False)!r}"
+        once = plain_ids([token for token, last in zip(ids, [0, *ids], strict=False) if token >= 0 or token != last])
+        return f"{len(ids)} tokens: {tokenizer.decode(once, clean_up_tokenization_spaces=False)!r}"
 
     yield f"\n  {example.prompt.origin}, as the model reads it:\n  Prompt, {shown(example.group.prompt)}"
     counts = [tally(len(example.texts), example.wins, example.ties)] if example.wins else []

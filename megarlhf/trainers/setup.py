@@ -57,6 +57,8 @@ def read_inputs(config: Config) -> Inputs:
     maps = together(lambda: {n: model.weight_map(purposes.get(n, "policy"), True) for n, model in models.items()})
     by_model = config.scores and config.reward.uses_model
     sharded = _open_reward_model(config) if by_model else None
+    if by_model and policy.vision and not (sharded and sharded.vision):
+        log.warning("The reward model reads only text, so it scores responses without their prompts' images.")
     maps |= {REWARD: sharded.weight_map("reward")} if sharded else {}
     together(lambda: _announce(config, maps))
     model = _load_reward_model(config, sharded) if by_model else None
@@ -86,7 +88,7 @@ def _identity(config: Config, models: dict[str, Pretrained], files: list[str], r
         "data.train_files": (config.data.train_files, files),
         **{
             key: (config.get(key),) * 2
-            for key in ("trainer.seed", "data.shuffle", "data.apply_chat_template", *columns)
+            for key in ("trainer.seed", "data.shuffle", "data.apply_chat_template", "model.processor_kwargs", *columns)
         },
         "data.train_files (the rows that are not dropped)": (rows, rows),
     }
@@ -96,12 +98,22 @@ def _identity(config: Config, models: dict[str, Pretrained], files: list[str], r
 def _open_roles(config: Config, policy: Pretrained) -> dict[str, Pretrained]:
     models = dict.fromkeys(config.roles(), policy)
     if "critic" in models and config.critic.model.path not in (None, config.model.path):
-        critic = models["critic"] = Pretrained(str(config.critic.model.path), "critic.model.path", policy.seed)
+        critic = models["critic"] = Pretrained(
+            str(config.critic.model.path),
+            "critic.model.path",
+            policy.seed,
+            processor_kwargs=config.model.processor_kwargs,
+        )
         words = policy.tokenizer.get_vocab().items()
         if critic.vocab_size < policy.vocab_size or (critic.tokenizer and words - critic.tokenizer.get_vocab().items()):
             raise UserError(
                 f"critic.model.path={critic.name}: its vocabulary is not the actor's, and it is to read the actor's "
                 "token ids. Choose a model with the same tokenizer."
+            )
+        if policy.vision and not (critic.vision and critic.vision.codec.settings == policy.vision.codec.settings):
+            raise UserError(
+                f"critic.model.path={critic.name}: it does not read images as the actor does. Choose a model with the "
+                "same image processor."
             )
     placed = {name: place(config, name, model.architecture, world().size) for name, model in models.items()}
     check_none_idle(config, world().size)

@@ -16,6 +16,7 @@ from torch import Tensor
 from megarlhf.algorithms.schedule import learning_rate
 from megarlhf.config.schema import Config, TrainedConfig
 from megarlhf.data.examples import Example
+from megarlhf.data.image_tokens import plain_ids
 from megarlhf.data.order import mini_batches
 from megarlhf.engine.role import Head, Loss, Role
 from megarlhf.errors import SharedError
@@ -47,7 +48,7 @@ class Responses:
                     "group": number,
                     "prompt": example.prompt.text,
                     "response": text,
-                    "prompt_ids": example.group.prompt,
+                    "prompt_ids": plain_ids(example.group.prompt),
                     "response_ids": ids,
                     "score": next(scores),
                     "truncated": truncated,

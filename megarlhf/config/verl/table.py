@@ -29,7 +29,11 @@ Entries = Iterator[tuple[str, Rule]]
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "ref", "rollout"))
 KL_IN_REWARD, KL_IN_LOSS = "algorithm.use_kl_in_reward", f"{ACTOR}.use_kl_loss"
-MAPPINGS = ("custom_reward_function.reward_kwargs", "reward.custom_reward_function.reward_kwargs")  # passed on whole
+MAPPINGS = (
+    "data.mm_processor_kwargs",
+    "custom_reward_function.reward_kwargs",
+    "reward.custom_reward_function.reward_kwargs",
+)  # passed on whole
 
 # verl's defaults, where they are not ours. Recompute is among them because recipes count on it to fit.
 DEFAULTS = {
@@ -102,7 +106,7 @@ def _algorithm() -> Entries:
     yield f"{ACTOR}: policy_loss.loss_mode", only("vanilla", otherwise="the policy's loss is PPO's clipped one")
     yield f"{ACTOR}: policy_loss.* tau_pos tau_neg", _PART
     yield f"{ACTOR}: calculate_entropy calculate_sum_pi_squared", unneeded("the metrics are always the same")
-    yield f"{ACTOR}: freeze_vision_tower", unneeded("no vision tower is trained")
+    yield f"{ACTOR}: freeze_vision_tower", unneeded("the vision tower is always frozen")
     yield "critic: cliprange_value", to("critic.cliprange_value")
     yield "critic: enable", _critic_switch
 
@@ -309,8 +313,10 @@ def _data() -> Entries:
     yield "data: custom_cls.path sampler.class_path datagen.path", _lacks("custom data set or sampler class")
     yield "data: tool_config_path function_tool_path", _lacks("tools or further turns")
     folder = only({}, otherwise="all comes from the model's folder, so make the change in a copy of that")
-    yield "data: tokenizer apply_chat_template_kwargs* mm_processor_kwargs*", folder
-    yield "data: custom_cls.name sampler.class_name datagen.name image_key video_key audio_key image_patch_size", _PART
+    yield "data: tokenizer apply_chat_template_kwargs*", folder
+    yield "data: mm_processor_kwargs", to("model.processor_kwargs")
+    yield "data: image_key", renamed("data.image_key", images="image")
+    yield "data: custom_cls.name sampler.class_name datagen.name video_key audio_key image_patch_size", _PART
     yield "data: val_batch_size validation_shuffle", unneeded("validation takes all its rows at once")
     yield "data: dataloader_num_workers filter_overlong_prompts_workers return_* use_shm trust_remote_code", _SPEED
 
@@ -431,8 +437,8 @@ def _entries() -> Entries:
 @cache
 def table() -> list[tuple[str, Rule]]:
     """Each pattern of keys, with its rule."""
-    parts = ((*keys.split(":"), rule) for keys, rule in _entries())
-    return [(f"{section}.{leaf}".lstrip("."), rule) for section, leaves, rule in parts for leaf in leaves.split()]
+    parts = ((keys.partition(":"), rule) for keys, rule in _entries())
+    return [(f"{section}.{leaf}".lstrip("."), rule) for (section, _, leaves), rule in parts for leaf in leaves.split()]
 
 
 def rule_for(key: str) -> Rule | None:

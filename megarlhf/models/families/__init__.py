@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megarlhf.models.architecture import Architecture
-from megarlhf.models.families import deepseek_v3, llama, qwen2, qwen3, qwen3_moe
+from megarlhf.models.families import deepseek_v3, idefics3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_moe
 
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.describe,
@@ -12,4 +12,8 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3_moe.describe,
     "deepseek_v3": deepseek_v3.describe,
+    "idefics3": idefics3.describe,
+    "qwen2_5_vl": qwen2_5_vl.describe,
 }
+# Of these, `describe` gets the config of the language model.
+WITH_VISION = {"idefics3": idefics3.VISION, "qwen2_5_vl": qwen2_5_vl.VISION}

@@ -1,0 +1,104 @@
+"""A row's images: checked when the row is read, kept as they are stored, and decoded where they are needed."""
+
+import base64
+import hashlib
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megarlhf.errors import UserError, first_line
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+FIELDS = ("bytes", "image", "image_url", "url", "path")  # under which data sets and message parts keep it
+_ORIENTATION = 0x0112  # the EXIF tag; from 5 up, the image lies on its side
+
+
+class Picture(NamedTuple):
+    stored: bytes | Path
+    size: tuple[int, int]  # width and height, upright
+    digest: bytes
+    origin: str
+
+    def decode(self) -> Any:
+        """As a PIL image."""
+        from PIL import ImageOps
+
+        with _opened(self.stored, self.origin) as image:
+            return ImageOps.exif_transpose(image)
+
+
+class Decoded(Sequence[Any]):
+    """PIL images in RGB, each decoded when it is asked for."""
+
+    def __init__(self, pictures: Sequence[Picture]) -> None:
+        self._pictures = pictures
+
+    def __len__(self) -> int:
+        return len(self._pictures)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._pictures[index]
+        return chosen.decode().convert("RGB") if isinstance(chosen, Picture) else Decoded(chosen)
+
+
+def read_picture(value: Any, folder: Path, most_pixels: float, name: str, origin: str) -> Picture:
+    """A relative path starts at `folder`, or else at the current one. `name` says which of a row's images it is."""
+    stored = _locate(value, folder, name)
+    with _opened(stored, name) as image:
+        width, height = image.size
+        if width * height > most_pixels:
+            raise UserError(
+                f"{name} has {width} x {height} pixels, and data.max_image_pixels is {most_pixels}. "
+                "Shrink it, or raise that."
+            )
+        image.draft(None, (1, 1))  # a JPEG then shows whether it is whole at a fraction of the cost
+        upright = image.getexif().get(_ORIENTATION, 1) in (0, 1, 2, 3, 4)
+        image.load()
+        digest = hashlib.sha256(stored if isinstance(stored, bytes) else stored.read_bytes()).digest()
+    return Picture(stored, (width, height) if upright else (height, width), digest, f"{origin}: {name}")
+
+
+def _locate(value: Any, folder: Path, name: str) -> bytes | Path:
+    while isinstance(value, dict) and (field := next((field for field in FIELDS if value.get(field)), None)):
+        value = value[field]
+    if hasattr(value, "getbands"):  # a PIL image, from a program of the user's
+        value.save(saved := io.BytesIO(), "PNG")
+        return saved.getvalue()
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str | Path):
+        raise UserError(f"{name} is {repr(value)[:80]}. Give its bytes, or the path of its file.")
+    if str(value).startswith(("http:", "https:")):
+        raise UserError(f"{name} is a URL, and nothing is downloaded. Give the path of a copy.")
+    try:
+        if str(value).startswith("data:"):
+            return base64.b64decode(str(value).partition(",")[2])
+        path = Path(str(value).removeprefix("file://")).expanduser()
+        if found := next((file for file in (folder / path, path) if file.is_file()), None):
+            return found.resolve()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"{name} is no path, nor a data: URI in base64 ({first_line(error)[:80]}).") from None
+    raise UserError(f"{name}, {str(value)[:200]}, is no file. A relative path starts at the data file's folder.")
+
+
+@contextmanager
+def _opened(stored: bytes | Path, name: str) -> Iterator[Any]:
+    from PIL import Image
+
+    shown = name if isinstance(stored, bytes) else f"{name}, {stored},"
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(stored) if isinstance(stored, bytes) else stored, formats=_FORMATS)
+        with image:
+            yield image
+    except UserError:
+        raise
+    except Image.DecompressionBombError:
+        raise UserError(f"{shown} has far more pixels than data.max_image_pixels allows. Shrink it.") from None
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{shown} is not an image in one of: {', '.join(_FORMATS)}. Convert it.") from None
+    except Exception as error:  # Pillow's decoders have no common base for their errors
+        raise UserError(f"{shown} cannot be read ({first_line(error)}). Replace it.") from None
