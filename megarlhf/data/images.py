@@ -55,8 +55,8 @@ def read_picture(value: Any, folder: Path, most_pixels: float, name: str, origin
                 "Shrink it, or raise that."
             )
         image.draft(None, (1, 1))  # a JPEG then shows whether it is whole at a fraction of the cost
-        upright = image.getexif().get(_ORIENTATION, 1) in (0, 1, 2, 3, 4)
         image.load()
+        upright = image.getexif().get(_ORIENTATION) not in (5, 6, 7, 8)
         digest = hashlib.sha256(stored if isinstance(stored, bytes) else stored.read_bytes()).digest()
     return Picture(stored, (width, height) if upright else (height, width), digest, f"{origin}: {name}")
 
