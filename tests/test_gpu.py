@@ -12,7 +12,7 @@ from megarlhf.rollout.decoder import Decoder
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import Sampling, gumbel
 from megarlhf.trainers.doctor import doctor
-from tests.support import cases, checks, mixtures, oracle, paged
+from tests.support import cases, checks, mixtures, oracle, paged, vision
 from tests.support.attention import SEGMENTS, heads, plain_attention
 from tests.support.launch import on_ranks
 
@@ -182,3 +182,14 @@ def test_experts_cp_interleaving_fsdp_and_placement_agree_over_nccl(zoo, tmp_pat
         pytest.skip("needs 2 GPUs")
     spread, alone = ([*cases.ppo_settings(zoo, tmp_path / name), f"model.path={zoo / model}"] for name in "ab")
     checks.assert_same_run(on_ranks(2, {"run": (cases.run, spread + overrides.split())})["run"][0], cases.run(alone))
+
+
+@pytest.mark.parametrize("name", ["qwen", "idefics"])
+def test_images_match_transformers(tmp_path, name):
+    """In bfloat16, against float32 on the CPU."""
+    path = vision.save_vlm(tmp_path, name)
+    alone = vision.look(path, Layout())
+    spread = on_ranks(2, {"tp": (vision.look, path, Layout(tp=2))})["tp"] if torch.cuda.device_count() > 1 else []
+    for result in (alone, *spread):
+        torch.testing.assert_close(result["log_probs"], vision.expected(path)[1], atol=0.1, rtol=0)
+        assert result["gap"] < 0.1

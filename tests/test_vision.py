@@ -16,6 +16,7 @@ from megarlhf.data.image_tokens import images_in, plain_ids
 from megarlhf.engine.packing import shared_start
 from megarlhf.models import tower
 from megarlhf.models.pretrained import Pretrained
+from megarlhf.models.weight_map import WeightMap
 from megarlhf.parallel.activity import activity
 from megarlhf.rollout.sampling import Sampling
 from megarlhf.trainers.export import export_checkpoint
@@ -102,16 +103,10 @@ def results(folder, smolvlm):
     return on_demand(plan)
 
 
-def expected(path, prompts, responses):
-    model = vision.load(path)
-    each = [vision.inputs_for(path, *prompt) for prompt in prompts]
-    return model, torch.cat([vision.log_probs(model, inputs, ids) for inputs in each for ids in responses])
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_log_probs_gradients_and_samples_match_transformers(results, folder, name, layout):
-    model, log_probs = expected(folder / name, PROMPTS, RESPONSES)
+    model, log_probs = vision.expected(folder / name)
     (-log_probs.sum()).backward()
     frozen = ("visual", "vision_model", "connector")
     trained = [weight.grad for key, weight in model.named_parameters() if not any(part in key for part in frozen)]
@@ -131,7 +126,7 @@ def test_log_probs_gradients_and_samples_match_transformers(results, folder, nam
 @pytest.fixture(scope="module")
 def real_log_probs(smolvlm):
     with torch.no_grad():
-        return expected(smolvlm, REAL, REAL_RESPONSES)[1]
+        return vision.expected(smolvlm, REAL, REAL_RESPONSES)[1]
 
 
 @pytest.mark.parametrize("layout", ["alone", "tp2", "pp2"])
@@ -201,7 +196,7 @@ def test_both_of_qwens_ways_to_name_tensors_and_its_flat_config(folder, tmp_path
     }
     save_file(renamed, copy / "model.safetensors")
     result = vision.look(copy, Layout(), folder=tmp_path)
-    torch.testing.assert_close(result["log_probs"], expected(folder / "qwen", PROMPTS, RESPONSES)[1], atol=2e-5, rtol=0)
+    torch.testing.assert_close(result["log_probs"], vision.expected(folder / "qwen")[1], atol=2e-5, rtol=0)
     assert oracle.stored_tensors(tmp_path / "after").keys() == renamed.keys()
 
 
@@ -220,6 +215,30 @@ def test_online_ppo_is_the_same_at_any_layout_and_its_checkpoint_exports(results
     export_checkpoint(str(folder / layout), str(folder / f"{layout}-export"), "actor", best=False)
     final, exported = (oracle.stored_tensors(folder / name) for name in (f"{layout}/model", f"{layout}-export"))
     assert final.keys() == exported.keys() and all(torch.equal(final[key], exported[key]) for key in final)
+
+
+def test_a_paused_run_in_bf16_resumes_bit_for_bit(folder):
+    more = "model.dtype=bfloat16", "actor.offload=true", "actor.recompute=true", "model.random_weights=true"
+    unbroken = cases.run(settings(folder, "idefics", "ppo", "unbroken", *more))
+    cases.one_step(settings(folder, "idefics", "ppo", "paused", *more))
+    assert cases.run(settings(folder, "idefics", "ppo", "paused", *more))[1] == unbroken[1]
+    one, other = (oracle.stored_tensors(folder / name / "model") for name in ("unbroken", "paused"))
+    assert all(torch.equal(one[key], other[key]) for key in one) and vision.load(folder / "paused/model")
+
+
+@pytest.mark.parametrize("task", ["dpo", "sft"])
+def test_the_other_tasks_learn(folder, task):
+    metrics = cases.run(
+        settings(folder, "qwen", task, task, *[f"data.cache_dir={folder}/dpo-cache"] * (task == "dpo"))
+    )[0]
+    assert (
+        metrics[-1]["val/loss" if task == "dpo" else "val/nll"] < metrics[0]["val/loss" if task == "dpo" else "val/nll"]
+    )
+
+
+def test_the_planner_reads_the_published_config(shared_data):
+    source = Pretrained(shared_data / "model_configs/Qwen2.5-VL-3B-Instruct", config_only=True)
+    assert WeightMap(source.architecture).elements == 3_085_938_688  # its language model is Qwen2.5-3B's
 
 
 def test_offline_ppo_caches_the_reference_by_image(folder):

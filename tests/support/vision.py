@@ -120,6 +120,11 @@ def load(path):
     return model.eval()
 
 
+def expected(path, prompts=PROMPTS, responses=RESPONSES):
+    model, each = load(path), [inputs_for(path, *prompt) for prompt in prompts]
+    return model, torch.cat([log_probs(model, inputs, ids) for inputs in each for ids in responses])
+
+
 def look(path, layout, prompts=PROMPTS, responses=RESPONSES, max_tokens=96, folder=None):
     """What a role makes of the prompts, on any ranks. With a `folder`, it also learns and is exported."""
     actor = build_actor(path, layout, max_tokens=max_tokens, trainable=bool(folder))
