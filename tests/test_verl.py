@@ -275,6 +275,13 @@ def test_verls_megatron_example_trains(small, tmp_path, monkeypatch):
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb")) and (tmp_path / "model/config.json").exists()
 
 
+def test_without_wandb_the_recipe_goes_on_and_says_so(tmp_path, monkeypatch):
+    (tmp_path / "wandb").mkdir()  # as earlier runs leave it
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.delitem(sys.modules, "wandb", raising=False)
+    assert "wandb is left out" in table.rule_for("trainer.logger")(["console", "wandb"], {}).reason
+
+
 def train(words):
     cli.main(words)
 

@@ -51,7 +51,7 @@ def check_combinations(config: Config, needs_data: bool) -> None:
             f"guard.rollback_kl={config.guard.rollback_kl} is above guard.stop_kl={config.guard.stop_kl}. Lower it, "
             "raise guard.stop_kl, or set one to null."
         )
-    if config.trainer.wandb and needs_data and not find_spec("wandb"):
+    if config.trainer.wandb and needs_data and not has_wandb():
         raise UserError("trainer.wandb=true needs megarlhf's extra: pip install 'megarlhf[wandb]'.")
     if config.trainer.val_only and not config.data.val_files:
         raise UserError("trainer.val_only=true has nothing to validate. Set data.val_files.")
@@ -68,6 +68,11 @@ def check_combinations(config: Config, needs_data: bool) -> None:
                 raise UserError(f"{name}.optim.betas takes two numbers, such as [0.9,0.999].")
             if role.optim.min_lr > role.optim.lr:
                 raise UserError(f"{name}.optim.min_lr is above {name}.optim.lr. Lower it.")
+
+
+def has_wandb() -> bool:
+    """The package. The folder of that name, which it leaves wherever it has run, has no origin."""
+    return bool((spec := find_spec("wandb")) and spec.origin)
 
 
 def check_horizon(config: Config, responses: int) -> None:

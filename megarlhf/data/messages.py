@@ -43,7 +43,7 @@ def read_response(value: Any, column: str) -> str:
             f"column {column!r} must end in one response by the assistant, and has these turns after the prompt: "
             f"{roles}. Cut the conversation after the first turn that differs."
         )
-    if "images" in content[0]:
+    if content[0].get("images"):
         raise UserError(f"column {column!r} has an image in a response. Only prompts may have them.")
     return content[0]["content"]
 

@@ -66,7 +66,7 @@ class RowReader:
         return self._sift(self._with_images(example, pictures) if pictures else example, need), layout
 
     def _pictures(self, row: Row, columns: Columns, found: Found) -> tuple[Found, list[Picture]]:
-        inline = any("images" in message for message in as_messages(found.prompt))
+        inline = any(message.get("images") for message in as_messages(found.prompt))
         if not self._codec.images:
             if inline or (columns.get("image") and count_images(found.prompt)):
                 raise UserError("the prompt has images, and the model reads only text. Choose another model.path.")

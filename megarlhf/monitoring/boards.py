@@ -30,7 +30,7 @@ Numbers = Mapping[str, float | None]
 class TensorBoard(ExitStack):
     """Its file is written anew at each start, since not all of its readers can drop steps."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, task: str) -> None:
         super().__init__()
         board = folder / "tensorboard"
         for file in board.glob("events.out.tfevents.*"):
@@ -39,7 +39,8 @@ class TensorBoard(ExitStack):
         self._file = RecordWriter(self.enter_context((board / f"events.out.tfevents.{time.time_ns()}").open("wb", 0)))
         self._add_event(file_version="brain.Event:2")
         self._add_event(session_log=SessionLog(status=SessionLog.START))  # a running TensorBoard forgets the old file
-        self._add_event(summary=Summary(value=[_bytes(metadata.CONFIG_SUMMARY_TAG, metadata.PLUGIN_NAME, _layout())]))
+        panels = _bytes(metadata.CONFIG_SUMMARY_TAG, metadata.PLUGIN_NAME, _layout(task))
+        self._add_event(summary=Summary(value=[panels]))
 
     def add(self, step: int, metrics: Numbers, samples: Sequence[Sample]) -> None:
         values = [Summary.Value(tag=tag, simple_value=math.nan if x is None else x) for tag, x in metrics.items()]
@@ -52,8 +53,8 @@ class TensorBoard(ExitStack):
         self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
-def _layout() -> bytes:
-    charts = {panel.title: [*panel.lines, *panel.limits] for panel in PANELS}
+def _layout(task: str) -> bytes:
+    charts = {panel.title: [*panel.lines, *panel.limits] for panel in PANELS if task in panel.tasks}
     charts["Validation by data source"] = ["val/score/*"]
     charts["Guard and warnings"] = ["guard/rollbacks", "guard/lr_scale", "warning/*"]
     charts["Seconds by phase"] = [f"timing_s/{phase}" for phase in PHASES]

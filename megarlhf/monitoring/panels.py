@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from megarlhf.config.schema import Config
+from megarlhf.config.schema import TASKS, Config
 
 
 class Panel(NamedTuple):
     title: str
     lines: dict[str, str]  # by tag, its name in the legend
     limits: dict[str, str] = {}  # noqa: RUF012 (likewise, of the levels that the lines are held against)
+    tasks: tuple[str, ...] = ("ppo", "offline_ppo")  # for which TensorBoard, before any step, is given it
 
 
 REWARDS = {"critic/score/mean": "reward", "reward/function": "function", "reward/model": "model"}
@@ -19,20 +20,25 @@ KL = Panel(
     {"actor/target_kl": "target", "guard/rollback_kl": "rollback", "guard/stop_kl": "stop"},
 )
 PANELS = (
-    Panel("Reward", {**REWARDS, "critic/score/mean": "training", "val/score": "validation"}),
-    Panel("Loss", {"actor/loss": "training", "val/loss": "validation"}),
+    Panel("Reward", {**REWARDS, "critic/score/mean": "training", "val/score": "validation"}, tasks=TASKS),
+    Panel("Loss", {"actor/loss": "training", "val/loss": "validation"}, tasks=("reward_model", "dpo", "sft")),
     Panel(
         "Agreement with preferences",
         {"actor/accuracy": "training", "val/preference_accuracy": "validation"},
         {"val/length_baseline": "longer wins"},
+        tasks=("offline_ppo", "reward_model", "dpo"),
     ),
     KL,
     Panel("Entropy", {"actor/entropy": "training"}),
     Panel("Clip fraction", {"actor/pg_clipfrac": "policy", "critic/vf_clipfrac": "value"}),
-    Panel("Response length", {"response_length/mean": "training", "val/response_length": "validation"}),
-    Panel("Share of responses cut", {"response_length/clip_ratio": "training", "val/clip_ratio": "validation"}),
+    Panel("Response length", {"response_length/mean": "training", "val/response_length": "validation"}, tasks=TASKS),
+    Panel(
+        "Share of responses cut",
+        {"response_length/clip_ratio": "training", "val/clip_ratio": "validation"},
+        tasks=TASKS,
+    ),
     Panel("KL coefficient", {"actor/reward_kl_penalty_coeff": "coefficient"}),
-    Panel("Gradient norm", {"actor/grad_norm": "actor", "critic/grad_norm": "critic"}),
+    Panel("Gradient norm", {"actor/grad_norm": "actor", "critic/grad_norm": "critic"}, tasks=TASKS),
     Panel("Variance that the critic explains", {"critic/vf_explained_var": "share"}),
 )
 

@@ -49,7 +49,7 @@ class Recorder(ExitStack):
             with self._writing():
                 OmegaConf.save(OmegaConf.structured(config), folder / "config.yaml")
                 self._metrics, self._samples = self._open("metrics.jsonl"), self._open("samples.jsonl")
-                self._boards: list[TensorBoard | WandB] = [self.enter_context(TensorBoard(folder))]
+                self._boards: list[TensorBoard | WandB] = [self.enter_context(TensorBoard(folder, config.task))]
                 self._rewind(done)
                 if config.trainer.wandb:
                     with activity.unhurried():  # it may ask for a key

@@ -43,12 +43,13 @@ class Responses:
         """The lines of `rollouts/step_N.jsonl`."""
         scores = repeat(None) if self.scores is None else iter(self.scores.tolist())
         for number, example in enumerate(self.examples):
+            prompt_ids = plain_ids(example.group.prompt)
             for text, ids, truncated in zip(example.texts, example.group.responses, example.truncated, strict=True):
                 yield {
                     "group": number,
                     "prompt": example.prompt.text,
                     "response": text,
-                    "prompt_ids": plain_ids(example.group.prompt),
+                    "prompt_ids": prompt_ids,
                     "response_ids": ids,
                     "score": next(scores),
                     "truncated": truncated,

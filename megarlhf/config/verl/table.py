@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
+from megarlhf.config.checks import has_wandb
 from megarlhf.config.verl.rules import (
     Fate,
     Given,
@@ -292,7 +292,7 @@ def _rollout() -> Entries:
     yield f"{ROLLOUT}: enable_chunked_prefill enable_prefix_caching enforce_eager cudagraph_capture_sizes", _SERVER
     yield f"{ROLLOUT}: free_cache_engine engine_kwargs* checkpoint_engine.* disaggregation.* load_format", _SERVER
     yield f"{ROLLOUT}: max_model_len max_num_batched_tokens layered_summon multi_stage_wake_up logprobs_mode", _SERVER
-    yield f"{ROLLOUT}: calculate_log_probs disable_log_stats full_determinism moe_load_balance_*", _SERVER
+    yield f"{ROLLOUT}: calculate_log_probs disable_log_stats full_determinism moe_load_balance_* limit_images", _SERVER
     yield f"{ROLLOUT}: router_config_path scheduling_policy skip_tokenizer_init update_weights_bucket_*", _SERVER
     yield f"{ROLLOUT}: log_prob_*", unneeded("the actor has one token limit for all its passes")
 
@@ -376,7 +376,10 @@ def _trainer() -> Entries:
     yield "trainer: resume_mode", _resume_mode
     yield "trainer: resume_from_path", only(otherwise="merge verl's checkpoint into a model, and start from that")
     yield "trainer: default_hdfs_dir checkpoint_callback_class", _lacks("upload of checkpoints")
-    yield "trainer: max_critic_ckpt_to_keep del_local_ckpt_after_load esi_redundant_time", _CHECKPOINTS
+    yield (
+        "trainer: max_critic_ckpt_to_keep del_local_ckpt_after_load remove_previous_* esi_redundant_time",
+        _CHECKPOINTS,
+    )
     yield "trainer: log_val_generations validation_data_dir", unneeded("samples.jsonl has a few of each validation")
     yield "trainer: nnodes n_gpus_per_node", _count_of_machines
     yield "trainer: device", unneeded("it trains on GPUs if there are any")
@@ -394,7 +397,7 @@ def _loggers(names: Any, given: Given) -> Fate:
     names = names if isinstance(names, list) else [names]
     lacking = [name for name in names if name not in ("console", "tensorboard", "file", "wandb")]
     left_out = f"; there is no logger for {', '.join(lacking)}" * bool(lacking)
-    if "wandb" in names and find_spec("wandb"):
+    if "wandb" in names and has_wandb():
         return Translated("trainer.wandb", True, left_out[2:])
     left_out += "; wandb is left out, since it is not installed" * ("wandb" in names)
     return Unneeded(f"the console, metrics.jsonl and TensorBoard always get the metrics{left_out}")
