@@ -117,7 +117,9 @@ def test_each_prompt_and_the_start_that_they_share_are_prefilled_once(actor, zoo
         engine(actor),
         [],
     )
-    counting.resharder.model.register_forward_pre_hook(lambda module, inputs: fed.append(len(inputs[0])))
+    counting.resharder.model.register_forward_pre_hook(
+        lambda module, args, kwargs: fed.append(len(args[0] if args else kwargs["tokens"])), with_kwargs=True
+    )
     rollout = counting.generate(prompts, Sampling(5, 20))
     assert sum(fed) == 21 + sum(map(len, PROMPTS)) + len(rollout.log_probs) and not rollout.preemptions
     expected, _ = oracle.log_probs_and_entropy(oracle.load(zoo / "llama"), rollout.groups)

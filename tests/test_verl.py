@@ -69,7 +69,7 @@ def test_every_key_of_verls_has_a_rule(verls):
     assert len(keys) > 1000 and not [key for key in keys if not table.rule_for(key)]
     # And each key that is translated by its name is verl's: of this release, or one of these older ones.
     older = ("*grad_offload", "*.megatron.offload_policy", "*.megatron.ulysses*", "critic.model.fsdp_config.*")
-    added = ("*.reward_kwargs", "*.override_*_config.*")  # to mappings that verl leaves open
+    added = ("*.reward_kwargs", "*.override_*_config.*", "data.mm_processor_kwargs")  # mappings that verl leaves open
     for pattern, rule in table.table():
         if pattern not in keys and not any(fnmatchcase(pattern, other) for other in (*older, *added)):
             assert not isinstance(rule(1, {}), Translated), pattern

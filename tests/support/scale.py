@@ -27,7 +27,7 @@ def holdings(overrides):
     gc.collect()
     before = {id(model) for model in gc.get_objects() if type(model) is Transformer or "FSDPTr" in type(model).__name__}
     task = PPO(config, read_inputs(config))
-    held, update = {}, Role.update
+    held, update = {}, Role.optimize
 
     def measuring(role, *arguments):
         result = update(role, *arguments)
@@ -35,7 +35,7 @@ def holdings(overrides):
         held["actor" if role is task.actor else "critic"] = [sum(tensor.nbytes for tensor in some) for some in tensors]
         return result
 
-    with patch.object(Role, "update", measuring):
+    with patch.object(Role, "optimize", measuring):
         metrics, _ = task.step(1)
     if task.reference.role.team.here:
         held["ref"] = [sum(tensor.nbytes for tensor in task.reference.role.model.weights.values()), 0, 0]
@@ -45,7 +45,7 @@ def holdings(overrides):
 
 def meeting(overrides, folder):
     """A run in which roles wait for each other in the middle of their work. It ends only if they work at once."""
-    forward, update, counts = Role._forward, Role.update, {}
+    forward, update, counts = Role._forward, Role.optimize, {}
 
     def meet(kind, parties):
         counts[kind] = counts.get(kind, 0) + 1
@@ -66,7 +66,7 @@ def meeting(overrides, folder):
         return update(role, *arguments)
 
     Path(folder).mkdir(exist_ok=True)
-    with patch.object(Role, "_forward", forward_together), patch.object(Role, "update", update_together):
+    with patch.object(Role, "_forward", forward_together), patch.object(Role, "optimize", update_together):
         cases.run(overrides)
     return counts
 
