@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -76,7 +77,8 @@ class Transformer(MegatronModule):
                 self.add_module(f"decoder{chunk or ''}", block)
             if mesh.is_last:
                 self.output_layer = nn.Linear(model.hidden, 1 if weight_map.scalar_head else rows)
-        if layout.vpp > 1:  # only now, and for the schedule: Megatron's layers would refuse runs of unequal length
+        if layout.vpp > 1:  # for the schedule alone: Megatron's layers would refuse runs of unequal length
+            self.config = copy(self.config)
             self.config.virtual_pipeline_model_parallel_size = layout.vpp
 
         self.holders = Holders(weight_map, layout, mesh.places)
