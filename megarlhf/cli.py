@@ -1,12 +1,15 @@
 """The `megarlhf` command. It runs alone, or as every rank of a torchrun job."""
 
 import argparse
+import atexit
+import gc
 import logging
 import math
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from megarlhf.config.reference import describe_settings
@@ -101,14 +104,15 @@ def _load(arguments: argparse.Namespace) -> Config:
 
 def _run(arguments: argparse.Namespace) -> None:
     """Imports come as late as they can, so that a mistyped key is refused without waiting for Megatron."""
-    from megarlhf.monitoring.watchdog import Watchdog
-    from megarlhf.parallel.activity import activity
-    from megarlhf.parallel.world import world
+    with _never_collected():
+        from megarlhf.monitoring.watchdog import Watchdog
+        from megarlhf.parallel.activity import activity
+        from megarlhf.parallel.world import world
 
     config = world().together(lambda: _load(arguments))
     if arguments.command == "train":
         with Watchdog(config.trainer.timeout):
-            with activity.unhurried():
+            with activity.unhurried(), _never_collected():
                 from megarlhf.trainers.run import train
 
                 world().gather(None)
@@ -118,6 +122,18 @@ def _run(arguments: argparse.Namespace) -> None:
 
         told = any(re.match(r"\+*(task|experiment)=", given) for given in arguments.overrides)
         check_data(config, guess_task=not told and arguments.from_verl is None)
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """For imports. Python's collector would walk their objects over and over, at the start and within steps."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # else Triton reports its objects as leaks
 
 
 def _plan(arguments: argparse.Namespace) -> None:
