@@ -13,9 +13,10 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml setup.py
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]' $(EXTRA_PACKAGES)
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/verl verl==0.9.1  # tests read its config files
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' $(EXTRA_PACKAGES)
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(VENV)/verl verl==0.9.1  # tests read its config files
+	-$(BIN)/python -m compileall -qq -j0 $(VENV)/lib megarlhf  # on all cores; some packages ship files for another Python
 	touch $@
 
 # Two ranks, unless there is exactly one GPU: ranks cannot share one. Settings go in ARGS='trainer.seed=2'.
@@ -29,7 +30,7 @@ test: setup
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/test_failures.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=tests/test_failures.py
 	$(BIN)/pytest tests/test_failures.py
 endif
 

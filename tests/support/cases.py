@@ -11,7 +11,6 @@ import pyarrow
 import torch
 
 from megarlhf import build_actor, build_reward_model
-from megarlhf.config.load import load_config
 from megarlhf.config.schema import OptimConfig, TrainedConfig
 from megarlhf.engine.kinds import Actor, Critic
 from megarlhf.models import heads
@@ -26,6 +25,7 @@ from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.reshard import Resharder
 from megarlhf.trainers.datasets import DataFiles, describe_findings
 from megarlhf.trainers.run import train
+from tests.support.settings import config_of
 
 TEMPERATURE = 0.7
 LR, CLIP, DECAY = 1e-2, 0.5, 0.1
@@ -165,7 +165,7 @@ def task_settings(task, zoo, folder):
 
 def read_shares(overrides):
     """A table's examples; how many texts this rank tokenised for it; and the bytes of it that are the rank's own."""
-    config = load_config(overrides)
+    config = config_of(overrides)
     codec, calls = open_with_tokenizer(config).codec, []
     encode, codec.tokenizer.encode = codec.tokenizer.encode, lambda *a, **k: calls.append(1) or encode(*a, **k)
     before = pyarrow.total_allocated_bytes()
@@ -186,7 +186,7 @@ def read_run(folder):
 
 
 def run(overrides):
-    folder = train(load_config(overrides))
+    folder = train(config_of(overrides))
     world().gather(None)
     result = read_run(folder)
     world().gather(None)
@@ -195,7 +195,7 @@ def run(overrides):
 
 def one_step(overrides):
     """Start or resume a run whose stop file is already there."""
-    folder = Path(load_config(overrides).trainer.output_dir)
+    folder = Path(config_of(overrides).trainer.output_dir)
     folder.mkdir(exist_ok=True)
     (folder / "STOP").touch()
     return run(overrides)

@@ -93,12 +93,17 @@ def _work(rank, folder):
 
 
 def _start(folder):
-    """CPU ranks are forked once all is imported. CUDA does not survive a fork."""
+    """CPU ranks are forked once all is imported and composed. CUDA does not survive a fork."""
+    gc.disable()
     from torch.multiprocessing import start_processes
 
-    for module, _, _ in pickle.loads((folder / "cases").read_bytes()).values():
+    from tests.support.settings import compose_ahead
+
+    for module, _, arguments in pickle.loads((folder / "cases").read_bytes()).values():
         importlib.import_module(module)
+        compose_ahead(arguments)
     gc.freeze()
+    gc.enable()
     method = "fork" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "spawn"
     start_processes(_work, (folder,), int(os.environ["WORLD_SIZE"]), start_method=method)
 

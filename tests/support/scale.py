@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import torch
 
-from megarlhf.config.load import load_config
 from megarlhf.config.schema import MoEConfig, OptimConfig, TrainedConfig
 from megarlhf.engine.kinds import Actor
 from megarlhf.engine.role import Role
@@ -19,11 +18,12 @@ from megarlhf.parallel.world import world
 from megarlhf.trainers.ppo import PPO
 from megarlhf.trainers.setup import read_inputs
 from tests.support import cases
+from tests.support.settings import config_of
 
 
 def holdings(overrides):
     """After one PPO step: the bytes of each role's tensors on this rank, its models, and the step's metrics."""
-    config = load_config(overrides)
+    config = config_of(overrides)
     gc.collect()
     before = {id(model) for model in gc.get_objects() if type(model) is Transformer or "FSDPTr" in type(model).__name__}
     task = PPO(config, read_inputs(config))
