@@ -42,6 +42,7 @@ Reader = Callable[[Any, slice], dict[str, Any]]
 class Transformer(MegatronModule):
     """Built without weights. `load` reads them from disk, and `adopt` takes tensors that already exist."""
 
+    config: Any  # Megatron's
     model_type = ModelType.encoder_or_decoder
 
     def __init__(
