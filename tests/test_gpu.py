@@ -187,6 +187,8 @@ def test_experts_cp_interleaving_fsdp_and_placement_agree_over_nccl(zoo, tmp_pat
 @pytest.mark.parametrize("name", ["qwen", "idefics"])
 def test_images_match_transformers(tmp_path, name):
     """In bfloat16, against float32 on the CPU."""
+    if name == "idefics":
+        pytest.importorskip("transformers", "5.18")  # as the extra asks
     path = vision.save_vlm(tmp_path, name)
     alone = vision.look(path, Layout())
     spread = on_ranks(2, {"tp": (vision.look, path, Layout(tp=2))})["tp"] if torch.cuda.device_count() > 1 else []
