@@ -3,23 +3,23 @@
 import logging
 from collections.abc import Iterator
 
-from megarlhf.config.schema import DEFAULTS, MANAGERS, Config, TrainedConfig, within
+from megarlhf.config.schema import DEFAULTS, MANAGERS, PPO_TASKS, Config, TrainedConfig, within
 from megarlhf.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Reasons = Iterator[tuple[str, str]]
 
-_PPO, _POLICY = ("ppo", "offline_ppo"), ("ppo", "offline_ppo", "dpo", "sft")
+_POLICY = (*PPO_TASKS, "dpo", "sft")
 _NO_SAMPLES = "no validation samples responses (see data.val_files and trainer.val_generate)"
 _USED_BY = {  # tasks: the keys and sections that no other task reads
     ("ppo",): "rollout.n algorithm.kl_penalty algorithm.rollout_is_threshold actor.kl_loss_type actor.kl_loss_against "
     "actor.moe.replay_routing",
-    _PPO: "critic algorithm.adv_estimator algorithm.gamma algorithm.lam algorithm.kl_ctrl trainer.critic_warmup "
+    PPO_TASKS: "critic algorithm.adv_estimator algorithm.gamma algorithm.lam algorithm.kl_ctrl trainer.critic_warmup "
     "algorithm.norm_adv_by_std_in_grpo actor.clip_ratio actor.clip_ratio_high actor.clip_ratio_c "
     "actor.entropy_coeff actor.kl_loss_coef rollout.temperature "
     "guard.rollback_kl guard.stop_kl guard.window guard.max_rollbacks guard.lr_factor",
-    (*_PPO, "sft"): "actor.loss_agg_mode",
+    (*PPO_TASKS, "sft"): "actor.loss_agg_mode",
     _POLICY: "ref rollout reward data.reference_key",
     _POLICY[1:]: "trainer.val_generate",
     ("offline_ppo",): "algorithm.offline data.logprobs_key",

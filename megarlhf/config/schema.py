@@ -7,7 +7,8 @@ from typing import Any
 
 KL_ESTIMATORS = ("kl", "abs", "mse", "low_var_kl")
 DTYPES = ("auto", "float32", "bfloat16")
-TASKS = ("ppo", "offline_ppo", "reward_model", "dpo", "sft")
+PPO_TASKS = ("ppo", "offline_ppo")
+TASKS = (*PPO_TASKS, "reward_model", "dpo", "sft")
 STRATEGIES = ("megatron", "fsdp2")
 MANAGERS = ("function", "model", "mix", "ranking")
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean")
@@ -347,7 +348,7 @@ class Config:
     def roles(self) -> dict[str, RoleConfig]:
         """The roles that this run needs, by their key."""
         roles: dict[str, RoleConfig] = {"actor": self.actor}
-        if self.task in ("ppo", "offline_ppo") and self.algorithm.adv_estimator == "gae":
+        if self.task in PPO_TASKS and self.algorithm.adv_estimator == "gae":
             roles["critic"] = self.critic
         kl = self.algorithm.kl_ctrl.kl_coef or (self.actor.kl_loss_coef and self.actor.kl_loss_against == "ref")
         guarded = self.guard.rollback_kl or self.guard.stop_kl

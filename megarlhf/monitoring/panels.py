@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from megarlhf.config.schema import TASKS, Config
+from megarlhf.config.schema import PPO_TASKS, TASKS, Config
 
 
 class Panel(NamedTuple):
     title: str
     lines: dict[str, str]  # by tag, its name in the legend
     limits: dict[str, str] = {}  # noqa: RUF012 (likewise, of the levels that the lines are held against)
-    tasks: tuple[str, ...] = ("ppo", "offline_ppo")  # for which TensorBoard, before any step, is given it
+    tasks: tuple[str, ...] = PPO_TASKS  # for which TensorBoard, before any step, is given it
 
 
 REWARDS = {"critic/score/mean": "reward", "reward/function": "function", "reward/model": "model"}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megarlhf.algorithms.ragged import Ragged
-from megarlhf.config.schema import Config
+from megarlhf.config.schema import PPO_TASKS, Config
 from megarlhf.data.examples import Example
 from megarlhf.data.group import Group, response_lengths
 from megarlhf.engine.kinds import Actor
@@ -31,7 +31,7 @@ class PolicyTask(Task):
         self.actor = build_role(Actor, inputs.models["actor"], "actor", config)
         self.reference = Reference(config, inputs.models["actor"])
         rollout, budget = config.rollout, config.actor.ppo_max_token_len_per_gpu
-        self.temperature = rollout.temperature if config.task in ("ppo", "offline_ppo") else 1.0
+        self.temperature = rollout.temperature if config.task in PPO_TASKS else 1.0
         self.sampling = Sampling(
             rollout.n,
             config.data.max_response_length,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megarlhf.algorithms.schedule import learning_rate
-from megarlhf.config.schema import Config, TrainedConfig
+from megarlhf.config.schema import PPO_TASKS, Config, TrainedConfig
 from megarlhf.data.examples import Example
 from megarlhf.data.image_tokens import plain_ids
 from megarlhf.data.order import mini_batches
@@ -146,7 +146,7 @@ class Task(ABC):
         role = self.trained[name]
         settings: TrainedConfig = self.config.get(name)
         trainer = self.config.trainer
-        waited = trainer.critic_warmup if name == "actor" and self.config.task in ("ppo", "offline_ppo") else 0
+        waited = trainer.critic_warmup if name == "actor" and self.config.task in PPO_TASKS else 0
         if step <= waited:
             return lambda: None
         lr = learning_rate(settings.optim, step - waited, self.inputs.batches.steps - waited)
