@@ -192,6 +192,7 @@ def test_images_match_transformers(tmp_path, name):
     path = vision.save_vlm(tmp_path, name)
     alone = vision.look(path, Layout())
     spread = on_ranks(2, {"tp": (vision.look, path, Layout(tp=2))})["tp"] if torch.cuda.device_count() > 1 else []
+    _, expected = vision.expected(path)
     for result in (alone, *spread):
-        torch.testing.assert_close(result["log_probs"], vision.expected(path)[1], atol=0.1, rtol=0)
+        torch.testing.assert_close(result["log_probs"], expected, atol=0.1, rtol=0)
         assert result["gap"] < 0.1

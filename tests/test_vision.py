@@ -231,9 +231,8 @@ def test_the_other_tasks_learn(folder, task):
     metrics = cases.run(
         settings(folder, "qwen", task, task, *[f"data.cache_dir={folder}/dpo-cache"] * (task == "dpo"))
     )[0]
-    assert (
-        metrics[-1]["val/loss" if task == "dpo" else "val/nll"] < metrics[0]["val/loss" if task == "dpo" else "val/nll"]
-    )
+    tag = "val/loss" if task == "dpo" else "val/nll"
+    assert metrics[-1][tag] < metrics[0][tag]
 
 
 def test_the_planner_reads_the_published_config(shared_data):
