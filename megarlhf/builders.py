@@ -89,4 +89,5 @@ def _build(
     kind: type[AnyRole], path: str | Path, layout: Layout, dtype: str, max_tokens: int, trainable: bool
 ) -> AnyRole:
     training = TrainedConfig() if trainable else None
-    return kind(Pretrained(path), layout, world().dtype(dtype), max_tokens, training=training)
+    torch_dtype = world().dtype(dtype)  # this joins the job first, so that a node's ranks share a download
+    return kind(Pretrained(path), layout, torch_dtype, max_tokens, training=training)

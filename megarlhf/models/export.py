@@ -15,10 +15,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megarlhf.errors import UserError
-from megarlhf.models.hub import PROCESSOR_FILES, TOKENIZER_FILES
+from megarlhf.models.hub import INDEX, PROCESSOR_FILES, SINGLE_FILE, TOKENIZER_FILES
 from megarlhf.models.moves import by_tensor
 from megarlhf.models.pieces import Piece, Shape
-from megarlhf.models.pretrained import INDEX, SINGLE_FILE
 from megarlhf.models.transfer import Transfer
 from megarlhf.models.transformer import Transformer
 from megarlhf.models.weight_map import EMBEDDING, LM_HEAD

@@ -20,7 +20,15 @@ from megarlhf.data.chat import Codec
 from megarlhf.errors import UserError, about, first_line
 from megarlhf.models.architecture import ROPE_TYPES
 from megarlhf.models.families import FAMILIES, WITH_VISION
-from megarlhf.models.hub import PROCESSOR_FILES, TOKENIZER_FILES, find_folder, load_tokenizer, read_json
+from megarlhf.models.hub import (
+    PROCESSOR_FILES,
+    SINGLE_FILE,
+    TOKENIZER_FILES,
+    find_folder,
+    list_weight_files,
+    load_tokenizer,
+    read_json,
+)
 from megarlhf.models.pieces import Box, Shape, as_slices
 from megarlhf.models.tower import Tower
 from megarlhf.models.vision import Vision
@@ -30,8 +38,6 @@ from megarlhf.parallel.layout import share
 from megarlhf.parallel.world import world
 
 log = logging.getLogger(__name__)
-
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 Purpose = Literal["policy", "value", "reward"]
 
@@ -65,7 +71,7 @@ class Pretrained:
         self._label = f"{label}={path}" if label else str(path)
         with about(self._label):
             others = [] if config_only else ["generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES]
-            self.folder = find_folder(self.name, ["config.json", *others])
+            self.folder = find_folder(self.name, others)
             self.raw_config = read_json(self.folder / "config.json")
             self._read_config()
             self.tokenizer: Any = None if config_only else load_tokenizer(self.folder)
@@ -183,11 +189,8 @@ class Pretrained:
         }
 
     def _read_headers(self) -> Iterator[Header]:
-        folder = find_folder(self.name, ["model*.safetensors", INDEX])
-        names = [SINGLE_FILE]
-        if not (folder / SINGLE_FILE).exists() and (folder / INDEX).exists():
-            names = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
-        for name in names:
+        folder = find_folder(self.name, weights=[SINGLE_FILE])
+        for name in list_weight_files(folder):
             if not (folder / name).exists():
                 raise UserError(f"{name} is missing. Download it again, or save the model as safetensors.")
             try:

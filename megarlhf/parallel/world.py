@@ -2,9 +2,12 @@
 
 import atexit
 import ctypes
+import json
 import os
 import platform
 import sys
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,7 +37,7 @@ class World:
     host_group: dist.ProcessGroup  # on gloo, for Python objects
 
     def gather(self, item: T) -> list[T]:
-        """Every rank's item, on every rank."""
+        """Return every rank's item, on every rank. Each is padded to the largest, so they should be of like size."""
         if self.size == 1:
             return [item]
         items: list[Any] = [None] * self.size
@@ -53,8 +56,10 @@ class World:
 
     def once(self, work: Callable[[], T]) -> T:
         """Do the work on rank 0, and give its result or error to all."""
-        results = self.together(lambda: [work()] if self.rank == 0 else [])
-        return self.gather(results)[0][0]
+        box: list[Any] = [self.together(lambda: work() if self.rank == 0 else None)]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.host_group, group_src=0)
+        return box[0]
 
     def deal(self, work: Callable[[Sequence[T]], Sequence[Result]], items: Sequence[T]) -> list[Result]:
         """Each item is worked on once, by one rank. Every rank gets all the results, in order."""
@@ -63,7 +68,7 @@ class World:
 
     def neighbours(self) -> list[int]:
         """The ranks that one torchrun started together with this one, and that so see the same local disk."""
-        nodes = self.gather(os.environ.get("GROUP_RANK", self.rank))
+        nodes = self.gather(_node())
         return [rank for rank, node in enumerate(nodes) if node == nodes[self.rank]]
 
     def synchronize(self) -> None:
@@ -93,6 +98,7 @@ class World:
 
 
 _narrowed: ContextVar[World | None] = ContextVar("narrowed", default=None)
+_requests = Counter[str]()  # how often this rank has asked `once_per_node` for each key
 
 
 def world() -> World:
@@ -107,6 +113,35 @@ def narrowed_to(team: World) -> Iterator[None]:
         yield
     finally:
         _narrowed.reset(token)
+
+
+def once_per_node(key: str, work: Callable[[], str]) -> str:
+    """Let the first rank of a node that asks for `key` do the work, and give the others its result or `UserError`.
+
+    This is no collective: it goes through the job's store, so any of the ranks may call it, at any time.
+    """
+    if not dist.is_initialized():
+        return work()
+    store = _join().host_group.get_group_store()
+    _requests[key] += 1
+    claim = f"once_per_node/{_node()}/{_requests[key]}/{key}"
+    if store.add(claim, 1) == 1:
+        try:
+            outcome = {"result": work()}
+        except UserError as error:
+            outcome = {"error": str(error)}
+        store.set(f"{claim}/outcome", json.dumps(outcome))
+    while not store.check([f"{claim}/outcome"]):  # a download may outlast the timeout of the store's own wait
+        time.sleep(0.1)
+    outcome = json.loads(store.get(f"{claim}/outcome"))
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    return outcome["result"]
+
+
+def _node() -> str:
+    """Name the torchrun that started this rank. A rank that none started is a node of its own."""
+    return os.environ.get("GROUP_RANK") or f"rank {dist.get_rank()}"
 
 
 def host_group(device: torch.device, ranks: Sequence[int] | None = None) -> dist.ProcessGroup:

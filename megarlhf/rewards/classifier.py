@@ -10,11 +10,12 @@ from megarlhf.config.schema import RewardModelConfig
 from megarlhf.data.chat import encode_for_scoring
 from megarlhf.data.examples import Prompt
 from megarlhf.errors import UserError, about, first_line
-from megarlhf.models.hub import TOKENIZER_FILES, find_folder, load_tokenizer, read_json
+from megarlhf.models.hub import SINGLE_FILE, TOKENIZER_FILES, find_folder, load_tokenizer, read_json
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 
 _BATCH_TOKENS = 8192
+_SENTENCEPIECE_FILES = ("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model")
 
 
 class ClassifierScorer:
@@ -25,7 +26,7 @@ class ClassifierScorer:
         self._model.to(self._home)
 
     def _load(self, path: str, label: str | None, dtype: torch.dtype) -> None:
-        folder = find_folder(path, ["config.json", "*.model", *TOKENIZER_FILES])
+        folder = find_folder(path, [*TOKENIZER_FILES, *_SENTENCEPIECE_FILES])
         read_json(folder / "config.json")
         self._tokenizer = load_tokenizer(folder)
         if self._tokenizer is None:
@@ -33,8 +34,9 @@ class ClassifierScorer:
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._label = _find_label(config, label)
+            folder = find_folder(path, weights=[SINGLE_FILE, "pytorch_model.bin"])
             self._model, report = AutoModelForSequenceClassification.from_pretrained(
-                path, dtype=dtype, output_loading_info=True, trust_remote_code=False
+                folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
             )
         except UserError:
             raise
