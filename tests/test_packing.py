@@ -5,7 +5,9 @@ import torch
 
 from megarlhf import Group, Layout, UserError
 from megarlhf.engine.packing import Packer
-from megarlhf.models.attention import Segment, TiledAttention, VarlenAttention
+from megarlhf.models.flash_attention import VarlenAttention
+from megarlhf.models.segments import Segment
+from megarlhf.models.tiled_attention import TiledAttention
 from tests.support.attention import SEGMENTS, heads, plain_attention
 
 
@@ -49,7 +51,8 @@ def test_a_prompt_is_computed_once():
 def test_the_start_that_prompts_share_is_computed_once():
     (row,) = Packer(Layout(), 1, 99).rows([Group([1, 5, 9], [[4, 2]]), Group([1, 5, 9, 6], [[7, 2]])], 0)
     assert (row.tokens, row.positions) == ([1, 5, 9, 4, 9, 6, 7], [0, 1, 2, 3, 2, 3, 4])
-    assert VarlenAttention(row.segments, torch.device("cpu")).key_index.tolist()[-5:] == [0, 1, 4, 5, 6]
+    (call,) = VarlenAttention(row.segments, torch.device("cpu")).prefix_calls
+    assert (call.query_index.tolist(), call.key_index.tolist()) == ([2, 3, 4, 5, 6], [0, 1])
 
 
 def test_replicas_get_nearly_equal_work():
@@ -76,11 +79,14 @@ def test_tiled_attention_equals_the_formula_across_tiles():
     torch.testing.assert_close(*gradients)
 
 
-def test_the_varlen_call_gives_a_response_its_prompts_keys_and_then_its_own():
-    plan = VarlenAttention([Segment(3), Segment(2, range(3)), Segment(1, range(3)), Segment(2)], torch.device("cpu"))
-    assert plan.key_index.tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 5, 6, 7]
-    assert (plan.query_starts.tolist(), plan.key_starts.tolist()) == ([0, 3, 5, 6, 8], [0, 3, 8, 12, 14])
-    assert plan.longest == (3, 5)
+def test_flash_attention_reads_a_prompts_keys_once_for_all_its_later_responses():
+    segments = [Segment(3), Segment(2, range(3)), Segment(1, range(3)), Segment(4, range(3)), Segment(2)]
+    calls = VarlenAttention(segments, torch.device("cpu"))
+    assert calls.causal.cu_seqlens_q.tolist() == calls.causal.cu_seqlens_k.tolist() == [0, 5, 6, 10, 12]
+    assert (calls.causal.max_seqlen_q, calls.causal.max_seqlen_k) == (5, 5)
+    (call,) = calls.prefix_calls
+    assert (call.query_index.tolist(), call.key_index.tolist()) == ([5, 6, 7, 8, 9], [0, 1, 2])
+    assert (call.sequences.cu_seqlens_q.tolist(), call.sequences.cu_seqlens_k.tolist()) == ([0, 5], [0, 3])
 
 
 def test_pytorchs_varlen_operator_accepts_our_call_forward_and_backward():

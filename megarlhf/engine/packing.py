@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from megarlhf.data.group import Group
 from megarlhf.errors import UserError
-from megarlhf.models.attention import Segment
+from megarlhf.models.segments import Segment
 from megarlhf.parallel.layout import Layout
 
 
@@ -69,6 +69,7 @@ class Packer:
     replicas: int
     max_tokens: int
     per_token: bool = True
+    alignment: int = 1  # a CP rank's stretch of a row is padded to a multiple of so many tokens
 
     def count_outputs(self, response: Sequence[int]) -> int:
         return len(response) if self.per_token else 1
@@ -137,7 +138,7 @@ class Packer:
                 row.targets += response if self.per_token else []
                 row.outputs += range(output, output + self.count_outputs(response))
         # TP and CP split a row evenly, and Megatron's schedules want a row from every rank.
-        multiple = self.layout.row_multiple
+        multiple = math.lcm(self.layout.tp, self.alignment) * self.layout.cp
         row.append([0] * (-len(row.tokens) % multiple if row.tokens else multiple))
         return row
 

@@ -26,6 +26,7 @@ from megarlhf.models.export import export
 from megarlhf.models.pretrained import Pretrained, Purpose
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.activity import activity
+from megarlhf.parallel.device import to_device, token_alignment
 from megarlhf.parallel.layout import Layout
 from megarlhf.parallel.mesh import Mesh
 from megarlhf.parallel.team import Team
@@ -64,7 +65,7 @@ class Role:
         self.source, self.dtype, self.max_tokens, self.team = source, dtype, max_tokens, Team(ranks)
         source.architecture.check(layout, len(self.team.ranks))
         self.weight_map, self.mesh = source.weight_map(self.purpose, training is not None), Mesh(layout, self.team)
-        self.packer = Packer(layout, self.mesh.replicas, max_tokens, per_token=self.purpose != "reward")
+        self.packer = Packer(layout, self.mesh.replicas, max_tokens, self.purpose != "reward", token_alignment())
         self._moe = training.moe if training else MoEConfig()
         self.replays = bool(getattr(self._moe, "replay_routing", False))
         self.updates = 0
@@ -142,7 +143,7 @@ class Role:
                 routing = self._routing(self._moe.aux_loss_coef * routing.finish().pressure().float())
             optimizer.zero_grad()
             shares = self._run(groups, head, kept.loss, routing, learns=True)
-            mine = [{name: float(value) for name, value in share.items()} for share in shares if self.mesh.reports]
+            mine = _read_metrics(shares) if self.mesh.reports else []
             totals: Any = Counter()
             for rank_shares in world().gather(mine):
                 for share in rank_shares:
@@ -163,7 +164,7 @@ class Role:
     ) -> list[dict[str, Tensor]]:
         """This replica's rows. The last stage gets each one's metrics back."""
         model, place, cp = self.model.train(learns), self.mesh.place, self.mesh.layout.cp
-        on_device = partial(torch.tensor, dtype=torch.long, device=world().device)
+        on_device = partial(to_device, dtype=torch.long)
         rows = self.packer.rows(groups, place.replica)
         read = model.reader(row.tokens for row in rows)
 
@@ -182,7 +183,13 @@ class Role:
             read_at = torch.tensor(row.read_at, dtype=torch.long) - stretch.start
             mine = ((read_at >= 0) & (read_at < length)).nonzero()[:, 0]
             route = routing and routing.of(row)
-            hidden = model(**read(row, stretch), read_at=read_at[mine].to(world().device), chunk=chunk, route=route)
-            return hidden, partial(finish, row, mine.to(world().device))
+            hidden = model(**read(row, stretch), read_at=on_device(read_at[mine]), chunk=chunk, route=route)
+            return hidden, partial(finish, row, on_device(mine))
 
         return run_rows(model, rows, step)
+
+
+def _read_metrics(rows: list[dict[str, Tensor]]) -> list[dict[str, float]]:
+    """Bring all rows' metrics to the host, with one wait for the device."""
+    values = iter(torch.stack([value.double() for metrics in rows for value in metrics.values()]).tolist())
+    return [{name: next(values) for name in metrics} for metrics in rows]

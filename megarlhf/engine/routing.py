@@ -10,8 +10,10 @@ from torch import Tensor
 
 from megarlhf.data.group import Group
 from megarlhf.engine.packing import Row
+from megarlhf.models.architecture import Experts
 from megarlhf.models.layers import Route
 from megarlhf.models.transformer import Transformer
+from megarlhf.parallel.device import to_device
 from megarlhf.parallel.world import world
 
 
@@ -60,7 +62,7 @@ class Routing:
         """Of a row, the tokens that this rank's routers see."""
         layout, place = self._model.mesh.layout, self._model.mesh.place
         values = np.split(per_token, layout.row_multiple)[place.context * layout.tp + place.shard]
-        return torch.from_numpy(values).to(world().device)
+        return to_device(values)
 
     def finish(self) -> "Load":
         dist.all_reduce(self._sums, group=self._model.mesh.all)
@@ -93,6 +95,11 @@ class Load:
         for name, rule in model.rules.items():
             if rule.frozen:
                 weights[name] += steps[layers.index(rule.layer)].float()
+
+
+def route_dtype(experts: Experts) -> torch.dtype:
+    """Return the shortest type that holds an expert's index."""
+    return torch.uint8 if experts.count <= 256 else torch.int16
 
 
 def own_layers(model: Transformer, stage: int) -> list[int]:

@@ -19,7 +19,7 @@ from megarlhf.models.architecture import Architecture, Experts
 from megarlhf.models.kernels import fused, kernels
 from megarlhf.models.layers import Route
 from megarlhf.models.linear import ColumnLinear, RowLinear, multiply
-from megarlhf.parallel.layout import share
+from megarlhf.parallel.layout import aligned_share, share
 from megarlhf.parallel.mesh import Mesh
 
 
@@ -72,6 +72,8 @@ class LocalExperts(nn.Module):
         gate_up, down = (weight.unflatten(0, (self.count, -1)) for weight in (self.gate_up, self.down))
         if len(rows) and runs_grouped(rows.dtype, *down.shape[1:]):
             ends = counts.cumsum(0, dtype=torch.int32)
+            if torch.is_grad_enabled():
+                gate_up, down = (_ZeroGradientIfIdle.apply(weight, counts) for weight in (gate_up, down))
             return F.grouped_mm(_activate(F.grouped_mm(rows, gate_up.mT, offs=ends), weights), down.mT, offs=ends)
         sizes = counts.tolist()
         *runs, rest = rows.split([*sizes, len(rows) - sum(sizes)])
@@ -82,6 +84,20 @@ class LocalExperts(nn.Module):
             if len(run) or torch.is_grad_enabled()  # an idle expert still needs its gradient of zero
         ]
         return torch.cat([*outputs, rest])
+
+
+class _ZeroGradientIfIdle(torch.autograd.Function):
+    """Passes the experts' weights on. On Blackwell, `grouped_mm` leaves an idle expert's gradient undefined."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
+        return weights.view_as(weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        (counts,) = ctx.saved_tensors
+        return grad.masked_fill_((counts == 0)[:, None, None], 0), None
 
 
 def runs_grouped(dtype: torch.dtype, hidden: int, ffn: int) -> bool:
@@ -110,7 +126,7 @@ class Mixture(nn.Module):
         self.shared_experts = None
         if sizes.shared_ffn:
             config = copy.copy(config)
-            config.ffn_hidden_size = share(sizes.shared_ffn, tp) * tp
+            config.ffn_hidden_size = aligned_share(sizes.shared_ffn, tp) * tp
             linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
             self.shared_experts = MLP(config, linears, ffn_hidden_size=config.ffn_hidden_size, tp_group=mesh.tp)
 

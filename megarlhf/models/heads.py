@@ -10,12 +10,17 @@ from torch import Tensor
 from megarlhf.models.kernels import fused
 from megarlhf.models.limits import CHUNK_LOGITS
 from megarlhf.models.linear import project
+from megarlhf.parallel.device import token_alignment
+from megarlhf.parallel.layout import GEMM_ALIGNMENT
 from megarlhf.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The real tokens among a TP rank's rows of the head. There may be none."""
+    """The real tokens among a TP rank's rows of the head. There may be none.
+
+    Products take all of the head's rows, whose number suits the tensor cores, and the spare ones' logits are dropped.
+    """
 
     mesh: Mesh
     start: int
@@ -24,15 +29,18 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
         """This rank's tempered logits, in fp32, for a decoding step."""
-        return _tempered(project(hidden, weight)[:, : self.size], temperature)
+        return _tempered(project(_with_aligned_rows(hidden), weight)[: len(hidden), : self.size], temperature)
 
     def log_probs(self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         """`[tokens, 2]`: each target's log-prob, and the entropy there (zero unless asked for)."""
-        return _LogProbs.apply(hidden, weight, targets, self, temperature, entropy)
+        padded = _LogProbs.apply(
+            _with_aligned_rows(hidden), weight, _with_aligned_rows(targets), self, temperature, entropy
+        )
+        return padded[: len(hidden)]
 
     def chunks(self, hidden: Tensor) -> Iterator[slice]:
         if self.size:
-            step = max(CHUNK_LOGITS[hidden.device.type] // self.size, 1)
+            step = max(CHUNK_LOGITS[hidden.device.type] // self.size // GEMM_ALIGNMENT, 1) * GEMM_ALIGNMENT
             yield from (slice(start, start + step) for start in range(0, len(hidden), step))
 
 
@@ -51,7 +59,8 @@ class _LogProbs(torch.autograd.Function):
         top, mass, weighted, chosen = stats
         top.fill_(torch.finfo(torch.float32).min)
         for rows in vocab.chunks(hidden):
-            stats[:, rows] = _statistics(project(hidden[rows], weight[: vocab.size]), local[rows], temperature, entropy)
+            products = project(hidden[rows], weight)[:, : vocab.size]
+            stats[:, rows] = _statistics(products, local[rows], temperature, entropy)
         chosen *= mine
 
         top, mass, weighted, chosen = vocab.mesh.gather_shards(stats).unbind(1)
@@ -72,10 +81,17 @@ class _LogProbs(torch.autograd.Function):
         for rows in vocab.chunks(hidden):
             columns = log_total[rows, None], local[rows], by_log_prob[rows], mine[rows, None]
             by_spread = (entropies[rows, None], by_entropy[rows]) if entropy else None
-            by_logit = _gradient(project(hidden[rows], weight[: vocab.size]), temperature, *columns, by_spread)
-            grad_hidden[rows] = project(by_logit, weight[: vocab.size].T)
-            grad_weight[: vocab.size] += project(by_logit.T, hidden[rows].T)
+            by_logit = _gradient(project(hidden[rows], weight), temperature, *columns, by_spread)
+            by_logit[:, vocab.size :] = 0
+            grad_hidden[rows] = project(by_logit, weight.T)
+            grad_weight += project(by_logit.T, hidden[rows].T)
         return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None
+
+
+def _with_aligned_rows(rows: Tensor) -> Tensor:
+    """Append rows of zeros, up to a number that suits the device's products."""
+    spare = -len(rows) % token_alignment()
+    return torch.cat([rows, rows.new_zeros(spare, *rows.shape[1:])]) if spare else rows
 
 
 def _tempered(products: Tensor, temperature: float) -> Tensor:

@@ -19,6 +19,7 @@ from megarlhf.parallel.world import world
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_RECOMPILE_LIMIT = 64
 _chosen: list[KernelConfig] = []
 
 
@@ -73,8 +74,7 @@ def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @cache
     def compiled() -> Callable[Arguments, Result]:
-        # Training, scoring and decoding each need versions of their own, and more as their sizes begin to vary.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        _raise_recompile_limit()
         return torch.compile(function)
 
     @wraps(function)
@@ -82,3 +82,13 @@ def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return (compiled() if kernels().compile else function)(*args, **kwargs)
 
     return call
+
+
+def _raise_recompile_limit() -> None:
+    """Let Dynamo keep more versions of a function: training, scoring and decoding each need several, as sizes vary.
+
+    From torch 2.13 on, a value that is assigned holds only in its own thread, and CUDA runs backward in another. So
+    this changes the default, which also covers Megatron's compiled functions.
+    """
+    entry = torch._dynamo.config._config["recompile_limit"]  # type: ignore[attr-defined]
+    entry.default = max(entry.default, _RECOMPILE_LIMIT)

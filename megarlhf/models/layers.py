@@ -19,7 +19,7 @@ from megarlhf.models.attention import Attend
 from megarlhf.models.kernels import kernels
 from megarlhf.models.linear import ColumnLinear, RowLinear
 from megarlhf.models.rotary import rotate
-from megarlhf.parallel.layout import Layout, share
+from megarlhf.parallel.layout import Layout, aligned_share, share
 
 # Given a layer's index among those with experts, its scores `[tokens, experts]` and its choice: the two to use.
 Route = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -106,7 +106,7 @@ def transformer_config(
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
-        ffn_hidden_size=share(model.ffn, layout.tp) * layout.tp,
+        ffn_hidden_size=aligned_share(model.ffn, layout.tp) * layout.tp,
         num_attention_heads=kv_heads * (model.heads // model.kv_heads),
         num_query_groups=kv_heads,
         kv_channels=model.head_dim,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from megarlhf.data.image_tokens import ImageToken, images_in, plain_ids
-from megarlhf.models.attention import Segment
+from megarlhf.models.segments import Segment
 from megarlhf.models.tower import Tower
-from megarlhf.parallel.world import world
+from megarlhf.parallel.device import to_device
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Overlay:
     def onto(self, hidden: Tensor, start: int) -> Tensor:
         """`hidden` is `[tokens, 1, width]`, of the tokens from `start` on."""
         mine = (self.places >= start) & (self.places < start + len(hidden))
-        places, features = (self.places[mine] - start).to(hidden.device), self.features[mine].to(hidden)
+        places, features = to_device(self.places[mine] - start), to_device(self.features[mine], hidden.dtype)
         return hidden.index_copy(0, places, features[:, None])
 
 
@@ -36,12 +36,12 @@ class Sight:
     def inputs(self, tokens: Sequence[int], segments: Sequence[Segment], stretch: slice) -> dict[str, Any]:
         """For a stretch of a row."""
         positions, indices = (values[stretch] for values in _trace(tokens, segments))
-        tokens, device = tokens[stretch], world().device
+        tokens = tokens[stretch]
         places = [place for place, token in enumerate(tokens) if token in self._features]
         rows = [self._features[tokens[place]][indices[place]] for place in places]
         return {
-            "tokens": torch.tensor(plain_ids(tokens), device=device),
-            "positions": torch.tensor(positions, device=device),
+            "tokens": to_device(plain_ids(tokens)),
+            "positions": to_device(positions),
             "overlay": Overlay(torch.tensor(places), torch.stack(rows)) if places else None,
         }
 

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from megarlhf.models.attention import Attend, Segment, packed_attention
+from megarlhf.models.attention import Attend, packed_attention
 from megarlhf.models.context import across_context
 from megarlhf.models.experts import Mixture, runs_grouped
 from megarlhf.models.heads import Vocabulary
@@ -28,9 +27,11 @@ from megarlhf.models.moves import Holders
 from megarlhf.models.pieces import volume
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.rotary import Rotary
+from megarlhf.models.segments import Segment
 from megarlhf.models.sight import Overlay, Sight
 from megarlhf.models.weight_map import WeightMap, canonical
-from megarlhf.parallel.layout import share
+from megarlhf.parallel.device import to_device
+from megarlhf.parallel.layout import aligned_share
 from megarlhf.parallel.megatron import prepare_megatron
 from megarlhf.parallel.mesh import Mesh
 from megarlhf.parallel.world import world
@@ -63,7 +64,7 @@ class Transformer(MegatronModule):
         self.pre_process, self.post_process = mesh.is_first, mesh.is_last
         self.share_embeddings_and_output_weights = weight_map.tied
         self.rotary = Rotary(source.config, model.latent.rotary_dim if model.latent else model.head_dim, world().device)
-        rows = share(model.embedding_rows, layout.tp)
+        rows = aligned_share(model.embedding_rows, layout.tp)
         start = mesh.place.shard * rows
         self.vocabulary = Vocabulary(mesh, start, min(max(source.vocab_size - start, 0), rows), source.vocab_size)
         self._chunks = layout.chunks(model.layers, mesh.place.stage)
@@ -206,8 +207,8 @@ class Transformer(MegatronModule):
         def inputs(row: Any, stretch: slice) -> dict[str, Any]:
             if sight:
                 return sight.inputs(row.tokens, row.segments, stretch)
-            on_device = partial(torch.tensor, dtype=torch.long, device=world().device)
-            return {"tokens": on_device(row.tokens[stretch]), "positions": on_device(row.positions[stretch])}
+            tokens, positions = to_device([row.tokens[stretch], row.positions[stretch]], torch.long)
+            return {"tokens": tokens, "positions": positions}
 
         return lambda row, stretch: inputs(row, stretch) | {"attend": self.packed_attention(row.segments)}
 

@@ -1,9 +1,9 @@
 """Which box of which Hugging Face tensor each piece of a Megatron parameter holds.
 
 Loading, export, checkpoints, resharding and the planner all derive from this map. Where the ranks do not divide a size,
-the last ones' parameters have room that no piece fills. It holds zeros, gets no gradient, and so stays zero. Attention
-is padded by whole KV groups for that reason: a zero query head beside live keys and values would put out their mean,
-and start to learn.
+or a share is rounded up for the tensor cores, the last ranks' parameters have room that no piece fills. It holds zeros,
+gets no gradient, and so stays zero. Attention is padded by whole KV groups for that reason: a zero query head beside
+live keys and values would put out their mean, and start to learn.
 """
 
 import math
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from megarlhf.models.architecture import Architecture, Experts, Latent
 from megarlhf.models.pieces import Box, Piece, Shape
-from megarlhf.parallel.layout import Layout, Place, share
+from megarlhf.parallel.layout import Layout, Place, aligned_share, share
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -38,13 +38,14 @@ class Rule:
     dim: int = 0
     interleaved: bool = False  # the tensors take turns unit by unit; else a rank's share of each follows the last
     experts: bool = False  # a unit is an expert's whole tensors, and they go to the ranks of TP and EP
+    aligned: bool = False  # a unit is one row or column, and a rank's share of them is padded for the tensor cores
     frozen: bool = False  # it has no gradient, is fp32 in any model, and is never cut
 
     def shape(self, layout: Layout) -> Shape:
         """Of the parameter that a rank computes with."""
         shape, ranks = list(self._joined), layout.tp * layout.ep if self.experts else layout.tp
         if self.units:
-            shape[self.dim] = shape[self.dim] // self.units * share(self.units, ranks)
+            shape[self.dim] = shape[self.dim] // self.units * self._units_per_rank(ranks)
         return tuple(shape)
 
     def kept(self, layout: Layout, place: Place) -> Box:
@@ -69,9 +70,12 @@ class Rule:
         shape[self.dim] = sum(own[self.dim] for own in self.tensors.values())
         return tuple(shape)
 
+    def _units_per_rank(self, ranks: int) -> int:
+        return (aligned_share if self.aligned else share)(self.units or 1, ranks)
+
     def _of_slice(self, tp: int, shard: int) -> Iterator[Piece]:
         units = self.units or 1
-        room = share(units, tp)
+        room = self._units_per_rank(tp)
         first = shard * room if self.units else 0
         last = min(first + room, units)
         step, offset = 1 if self.interleaved else room, 0
@@ -134,12 +138,13 @@ class WeightMap:
 
 def _rules(model: Architecture, scalar_head: ScalarHead | None) -> Iterator[Rule]:
     table, last = (model.embedding_rows, model.hidden), model.layers - 1
-    yield Rule("embedding.word_embeddings.weight", {EMBEDDING: table}, 0, model.embedding_rows)
+    yield Rule("embedding.word_embeddings.weight", {EMBEDDING: table}, 0, model.embedding_rows, aligned=True)
     for layer in range(model.layers):
         yield from _Layer(model, layer).rules()
     yield Rule("decoder.final_layernorm.weight", {"model.norm.weight": (model.hidden,)}, last)
     if scalar_head is None:
-        yield Rule("output_layer.weight", {EMBEDDING if model.tied else LM_HEAD: table}, last, model.embedding_rows)
+        head = {EMBEDDING if model.tied else LM_HEAD: table}
+        yield Rule("output_layer.weight", head, last, model.embedding_rows, aligned=True)
     else:
         yield Rule("output_layer.weight", {f"{scalar_head.name}.weight": (1, model.hidden)}, last)
         if scalar_head.bias:
@@ -190,8 +195,10 @@ class _Layer:
 
     def _mlp(self, name: str, ffn: int, bias: bool = False) -> Iterator[Rule]:
         gate_up = {f"{name}.gate_proj": ffn, f"{name}.up_proj": ffn}
-        yield from self._column(f"{name}.linear_fc1", gate_up, self._hidden, ffn, bias)
-        yield from self._row(f"{name}.linear_fc2", f"{name}.down_proj", ffn, ffn, bias)
+        first = self._column(f"{name}.linear_fc1", gate_up, self._hidden, ffn, bias)
+        second = self._row(f"{name}.linear_fc2", f"{name}.down_proj", ffn, ffn, bias)
+        for rule in (*first, *second):
+            yield replace(rule, aligned=True)
 
     def _mixture(self, experts: Experts) -> Iterator[Rule]:
         yield self._whole("mlp.router", "mlp.gate", experts.count, self._hidden)

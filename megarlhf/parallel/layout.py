@@ -8,6 +8,9 @@ from typing import NamedTuple
 from megarlhf.config.schema import STRATEGIES
 from megarlhf.errors import UserError
 
+GEMM_ALIGNMENT = 8  # elements. cuBLAS has its fast tensor-core kernels only for sizes that are multiples of this.
+_LARGE_WIDTH = 256
+
 
 class Place(NamedTuple):
     """A rank's coordinates in a layout."""
@@ -125,6 +128,19 @@ class Layout:
 def share(units: int, ranks: int) -> int:
     """The units that each rank has room for."""
     return math.ceil(units / ranks)
+
+
+def aligned_share(width: int, ranks: int) -> int:
+    """Return how much of a vocabulary or an MLP's width each rank has room for.
+
+    A large share is padded to a multiple of `GEMM_ALIGNMENT`. A small one's products gain nothing from that.
+    """
+    each = share(width, ranks)
+    return round_up(each, GEMM_ALIGNMENT) if each >= _LARGE_WIDTH else each
+
+
+def round_up(number: int, multiple: int) -> int:
+    return share(number, multiple) * multiple
 
 
 def divisors(number: int) -> list[int]:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from megarlhf.parallel.device import to_device
 from megarlhf.parallel.layout import Layout, Place
 from megarlhf.parallel.team import Team
 from megarlhf.parallel.world import TIMEOUT, world
@@ -72,7 +73,7 @@ class Mesh:
         """The largest of each among the replicas that share experts. In generation, they run every pass together."""
         if self.layout.ep == 1:
             return list(sizes)
-        largest = torch.tensor(sizes, device=world().device)
+        largest = to_device(sizes)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.ep)
         return largest.tolist()
 

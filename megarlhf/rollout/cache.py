@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megarlhf.engine.packing import Row
+from megarlhf.engine.routing import route_dtype
 from megarlhf.models.attention import Attend
 from megarlhf.models.kernels import kernels
 from megarlhf.models.transformer import Reader, Transformer
-from megarlhf.parallel.layout import share
+from megarlhf.parallel.device import to_device, token_alignment
+from megarlhf.parallel.layout import round_up, share
 from megarlhf.parallel.world import world
 from megarlhf.rollout.scheduler import PAGE, Request, Sample
 from megarlhf.rollout.sparse import SparseAttention
@@ -63,7 +65,7 @@ class PagedCache:
         self._routes = None
         if keeps_routes and (experts := model.source.architecture.experts):
             shape = len(experts.layers), (pages + 1) * PAGE, experts.active
-            self._routes = self._store.new_zeros(shape, dtype=torch.uint8 if experts.count <= 256 else torch.int16)
+            self._routes = self._store.new_zeros(shape, dtype=route_dtype(experts))
 
     def prefill(self, work: Mapping[Request, list[Sample]], read: Reader) -> bool:
         """Run the prompts, and what their samples had written, as one packed row. Returns whether a pass was run."""
@@ -75,7 +77,7 @@ class PagedCache:
             for sample in samples:
                 places += row.add_response([request.prompt[-1], *sample.tokens[:-1]], prompt)
                 slots += _slots(sample.pages, len(sample.tokens))
-        (length,) = self._model.mesh.in_step(len(row.tokens))
+        (length,) = self._model.mesh.in_step(round_up(len(row.tokens), token_alignment()))
         if length:
             row.append([0] * (length - len(row.tokens)))
             self._model(**read(row, slice(None)), **self._keepers(_put(places), _put(slots)))
@@ -158,4 +160,4 @@ def _slots(pages: list[int], count: int) -> list[int]:
 
 
 def _put(values: Sequence[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.long, device=world().device)
+    return to_device(values, torch.long)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from megarlhf.models.kernels import kernels
 from megarlhf.models.transformer import Transformer
+from megarlhf.parallel.device import to_device, token_alignment
+from megarlhf.parallel.layout import round_up
 from megarlhf.parallel.world import world
 from megarlhf.rollout.cache import Cursors, PagedCache
 from megarlhf.rollout.sampling import Sampling, draw, noise_keys
@@ -29,7 +31,7 @@ class Decoder:
     def __init__(self, model: Transformer, cache: PagedCache, sampling: Sampling, rows: int, width: int) -> None:
         self._model, self._cache, self._sampling = model, cache, sampling
         self._state = torch.zeros(4, bucket(rows), dtype=torch.long, device=world().device)
-        self._table = self._state.new_zeros(bucket(rows), width)
+        self._table = self._state.new_zeros(bucket(rows), width + 1)  # every row's table ends on the spare page
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._pool = torch.cuda.graph_pool_handle() if self._table.is_cuda else None
         self._patient = False
@@ -71,27 +73,29 @@ class Decoder:
             logits = model.vocabulary.logits(hidden, model.head_weight, sampling.temperature or 1.0)
             results.append(draw(logits, step_keys, model.vocabulary, sampling, patient))
             cursors.tokens[:rows] = results[-1][0]
-            cursors.fed[:rows].add_(1).clamp_(max=sampling.max_tokens - 1)  # past its end, a row keeps to its last slot
+            # A row that has reached its limit keeps writing to the slot after its last, which no token owns.
+            cursors.fed[:rows].add_(1).clamp_(max=sampling.max_tokens)
         return [torch.stack(values) for values in zip(*results, strict=True)]
 
     def _load(self, samples: list[Sample], rows: int) -> Cursors:
-        width = max((len(sample.request.pages) + len(sample.pages) for sample in samples), default=1)
+        width = max((len(sample.request.pages) + len(sample.pages) for sample in samples), default=0) + 1
         if kernels().cuda_graphs:
             rows, width = bucket(rows), self._table.shape[1]
+        rows = round_up(rows, token_alignment())
         state, table = np.zeros((rows, 4), np.int64), np.full((rows, width), self._cache.spare_page, np.int64)
         for row, sample in enumerate(samples):
             request, pages = sample.request, sample.request.pages + sample.pages
             state[row] = (sample.tokens or request.prompt)[-1], request.prefilled, len(sample.tokens), request.start
             table[row, : len(pages)] = pages
-        tokens, prefilled, fed, start = self._state[:, :rows].copy_(torch.from_numpy(state).T)
-        return Cursors(tokens, prefilled, fed, self._table[:rows, :width].copy_(torch.from_numpy(table)), start)
+        tokens, prefilled, fed, start = self._state[:, :rows].copy_(to_device(state).T)
+        return Cursors(tokens, prefilled, fed, self._table[:rows, :width].copy_(to_device(table)), start)
 
     def _keys(self, samples: list[Sample], steps: int) -> Tensor:
         seed, step = self._sampling.seed, self._sampling.step
         counters = torch.tensor([(seed, step, s.request.index, s.number, len(s.tokens)) for s in samples])
         counters = counters.repeat(steps, 1, 1)
         counters[:, :, -1] += torch.arange(steps)[:, None]
-        return noise_keys(counters.flatten(0, 1)).view(steps, -1).to(world().device)
+        return to_device(noise_keys(counters.flatten(0, 1)).view(steps, -1))
 
     def _replayed(self, forward: Callable[[], Tensor], rows: int) -> Tensor:
         """A size's first call runs as usual, which compiles what it needs, and is then captured."""

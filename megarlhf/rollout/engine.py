@@ -11,7 +11,6 @@ from torch import Tensor
 from megarlhf.data.group import Group
 from megarlhf.engine.kinds import Actor
 from megarlhf.engine.packing import balance
-from megarlhf.engine.routing import RoutedGroup, own_layers
 from megarlhf.errors import SharedError
 from megarlhf.models.linear import pack
 from megarlhf.models.transformer import Transformer
@@ -20,6 +19,7 @@ from megarlhf.parallel.world import world
 from megarlhf.rollout.cache import PagedCache, page_bytes
 from megarlhf.rollout.decoder import BURST, Decoder
 from megarlhf.rollout.reshard import Resharder
+from megarlhf.rollout.routes import exchange_routes, with_routes
 from megarlhf.rollout.sampling import Sampling
 from megarlhf.rollout.scheduler import Request, Sample, Scheduler, pages_for
 
@@ -63,7 +63,7 @@ class HybridEngine:
         responses, n = [ids.tolist() for ids in np.split(drawn.tokens, np.cumsum(drawn.lengths)[:-1])], sampling.n
         groups = [Group(prompt, responses[i * n : (i + 1) * n]) for i, prompt in enumerate(prompts)]
         if routes:
-            groups = [_with_routes(group, routes[i * n : (i + 1) * n]) for i, group in enumerate(groups)]
+            groups = [with_routes(group, routes[i * n : (i + 1) * n]) for i, group in enumerate(groups)]
         truncated = [response[-1] not in self._actor.source.eos_ids for response in responses]
         return Rollout(groups, torch.from_numpy(drawn.log_probs), truncated, *drawn.counts)
 
@@ -80,11 +80,9 @@ class HybridEngine:
         mine = samples[mesh.place.shard :: mesh.layout.tp]  # every rank's message is padded to the longest
         tokens = _in_order(mine, lambda sample: np.array(sample.tokens, np.int32))
         log_probs = _in_order(mine, lambda sample: np.array(sample.log_probs, np.float32))
-        for stage in range(self._actor.mesh.layout.pp) if routes is not None else ():
-            layers = own_layers(self._actor.model, stage)
-            everyones = _in_order(mine, lambda sample, layers=layers: sample.routes[:, layers])  # type: ignore[misc]
-            if stage == self._actor.mesh.place.stage and routes is not None:
-                routes += everyones
+        if routes is not None:
+            by_key = {(sample.request.index, sample.number): sample.routes for sample in mine}
+            routes += exchange_routes(self._actor.model, by_key)
         counts = self.resharder.received_bytes, self.resharder.full_gather_bytes, preemptions * mesh.reports
         totals = [sum(column) for column in zip(*world().gather(counts), strict=True)]
         return _Drawn(np.concatenate(tokens), np.concatenate(log_probs), list(map(len, tokens)), totals)
@@ -130,14 +128,6 @@ def _in_order(mine: list[Sample], read: Callable[[Sample], np.ndarray]) -> list[
     everyones = world().gather({(sample.request.index, sample.number): read(sample) for sample in mine})
     by_key = {key: values for some in everyones for key, values in some.items()}
     return [by_key[key] for key in sorted(by_key)]
-
-
-def _with_routes(group: Group, routes: list[np.ndarray]) -> RoutedGroup:
-    """Training computes a prompt's last token once, so that takes the first sample's experts."""
-    first, length = routes[0], len(group.prompt)
-    return RoutedGroup(
-        group.prompt, group.responses, first[:length], [first[length:], *(own[1:] for own in routes[1:])]
-    )
 
 
 def deal_samples(prompts: Sequence[Sequence[int]], n: int, replicas: int, replica: int) -> list[Sample]:

@@ -15,6 +15,7 @@ from megarlhf.config.schema import ActorConfig, CriticConfig
 from megarlhf.data.group import Group, response_lengths
 from megarlhf.data.labels import Pairs
 from megarlhf.engine.role import Head, Loss, Role
+from megarlhf.parallel.device import to_device
 from megarlhf.parallel.world import world
 
 
@@ -97,7 +98,7 @@ def offline_actor_loss(
 def critic_loss(batch: Experience, config: CriticConfig, gamma: float, lam: float) -> Loss:
     """A row holds whole responses, so it can work out their returns. Without `values`, the critic's own are the old."""
     weights = _on_device(token_weights(batch.ragged, config.loss_agg_mode))
-    left, longest = batch.ragged.tokens_left().to(world().device), batch.ragged.longest
+    left, longest = to_device(batch.ragged.tokens_left()), batch.ragged.longest
 
     def loss(outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         old = batch.columns["values"][index] if "values" in batch.columns else outputs[:, 0].detach()
@@ -132,24 +133,27 @@ def ranking_loss(
     counts = [role.packer.count_outputs(response) for group in batch.groups for response in group.responses]
     # For each output: the place of its response in a `[groups, width]` table.
     places = (torch.arange(width) < sizes[:, None]).flatten().nonzero()[:, 0].repeat_interleave(torch.tensor(counts))
-    places, sizes, known = places.to(device), sizes.to(device), torch.zeros(groups * width, device=device)
+    known = torch.zeros(groups * width, device=device)
     if split := [number for number, group in enumerate(batch.groups) if role.packer.splits(group)]:
-        index = torch.isin(places // width, torch.tensor(split, device=device)).nonzero()[:, 0]
-        outputs = role.forward([batch.groups[number] for number in split], head).to(device)
-        known.index_add_(0, places[index], terms(outputs, index))
+        index = torch.isin(places // width, torch.tensor(split)).nonzero()[:, 0]
+        outputs = to_device(role.forward([batch.groups[number] for number in split], head))
+        known.index_add_(0, to_device(places[index]), terms(outputs, to_device(index)))
 
     def loss(outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        own = places[index].unique()
+        output_places = places[index.cpu()]  # the one wait for the device; the rest of the indexing is the host's
+        own = output_places.unique()
         here, responses = (own // width).unique(return_counts=True)
-        table = known.index_fill(0, own, 0).index_add(0, places[index], terms(outputs[:, 0], index))
-        scores, wins = table.view(groups, width)[here], torch.zeros(len(here), width, width)
+        wins = torch.zeros(len(here), width, width)
         for counted, number in zip(wins, here.tolist(), strict=True):
             counted += tally(width, batch.wins[number])
-        wins, share = wins.to(device), responses / sizes[here] / groups
+        share = responses / sizes[here] / groups
+        output_places, own, here, wins, share = map(to_device, (output_places, own, here, wins, share))
+        table = known.index_fill(0, own, 0).index_add(0, output_places, terms(outputs[:, 0], index))
+        scores = table.view(groups, width)[here]
         losses = RANKING_LOSSES[kind](scores, wins)
         means = {"loss": losses, "accuracy": accuracy(scores, wins), "margin": mean_margin(scores, wins)}
         metrics = {name: values @ share for name, values in means.items()}
-        return losses.sum() / groups, metrics | {"score/mean": table[own].sum() / sizes.sum()}
+        return losses.sum() / groups, metrics | {"score/mean": table[own].sum() / int(sizes.sum())}
 
     return loss
 
@@ -174,4 +178,4 @@ def _known_to_be(value: Tensor, computed: Tensor) -> Tensor:
 
 
 def _on_device(values: Tensor) -> Tensor:
-    return values.to(world().device, torch.float32)
+    return to_device(values, torch.float32)
