@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from megarlhf.engine.host_copy import HostCopy
+
 
 class Offload:
     """Empties and refills the tensors' storages in place, so that all of Megatron's views of them stay valid.
@@ -16,7 +18,7 @@ class Offload:
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], enabled: bool, keep: bool = True) -> None:
         self._tensors, self._enabled, self._keep = tensors, enabled, keep
         self._away: list[tuple[torch.UntypedStorage, int]] = []
-        self._copies: list[Tensor] = []
+        self._host_copy = HostCopy()
         self._users = 0
         self._changed = True
         self._leave()
@@ -39,18 +41,14 @@ class Offload:
         storages = list({id(storage): storage for storage in map(Tensor.untyped_storage, self._tensors())}.values())
         self._away = [(storage, storage.nbytes()) for storage in storages]
         if self._keep and self._changed:
-            if [len(copy) for copy in self._copies] != [size for _, size in self._away]:
-                pinned = torch.cuda.is_available()
-                self._copies = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for _, size in self._away]
-            for copy, storage in zip(self._copies, storages, strict=True):
-                copy.untyped_storage().copy_(storage)
+            self._host_copy.store(storages)
         self._changed = False
         for storage in storages:
             storage.resize_(0)
 
     def _return(self) -> None:
-        for index, (storage, size) in enumerate(self._away):
+        for storage, size in self._away:
             storage.resize_(size)
-            if self._keep:
-                storage.copy_(self._copies[index].untyped_storage(), non_blocking=True)
+        if self._keep:
+            self._host_copy.load([storage for storage, _ in self._away])
         self._away = []

@@ -42,7 +42,8 @@ class Block(NamedTuple):
 def write_blocks(folder: Path, blocks: Sequence[Block], group: dist.ProcessGroup) -> None:
     """The ranks' blocks must tile their tensors. If any rank cannot write, all raise `OSError`."""
     with _as_os_error():
-        dcp.save({}, storage_writer=_Writer(folder), planner=_Saver(blocks), process_group=group)
+        writer = _Writer(folder, per_thread_copy_ahead=0)  # copying ahead would pin host memory, for good
+        dcp.save({}, storage_writer=writer, planner=_Saver(blocks), process_group=group)
 
 
 def read_blocks(folder: Path, blocks: Sequence[Block]) -> None:
@@ -68,6 +69,7 @@ class _Saver(dcp.DefaultSavePlanner):
     def __init__(self, blocks: Sequence[Block]) -> None:
         super().__init__(flatten_state_dict=False)
         self._blocks = {MetadataIndex(block.key, block.offsets): block for block in blocks}
+        self._host_copy = torch.empty(0)  # of the block that is being written
 
     def create_local_plan(self) -> dcp.SavePlan:
         def item(index: MetadataIndex, block: Block) -> dcp.WriteItem:
@@ -77,8 +79,11 @@ class _Saver(dcp.DefaultSavePlanner):
         return dcp.SavePlan([item(index, block) for index, block in self._blocks.items()])
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        """Return a block in host memory. PyTorch's writer keeps all that it has written, so free the last one."""
         activity.tick()
-        return self._blocks[write_item.index].values
+        self._host_copy.untyped_storage().resize_(0)
+        self._host_copy = self._blocks[write_item.index].values.to("cpu", copy=True)
+        return self._host_copy
 
 
 class _Writer(dcp.FileSystemWriter):
