@@ -1,0 +1,194 @@
+"""Plain PyTorch twins of the kernels that only CUDA has. Each refuses what the real one refuses.
+
+What a real kernel leaves undefined is NaN here. A twin's temporaries are host memory, and so are not counted.
+"""
+
+import math
+from itertools import pairwise
+
+import torch
+import triton
+
+_twins = torch.library.Library("simulated_gpu", "FRAGMENT")
+_aten = torch.library.Library("aten", "IMPL")
+_QUERIES_AT_ONCE = 512
+
+
+def twin(schema):
+    """Make a function of CPU tensors into one kernel of the simulated device, which a graph can record."""
+
+    def register(function):
+        _twins.define(function.__name__ + schema)
+        _twins.impl(function.__name__, function, "CPU")
+        return getattr(torch.ops.simulated_gpu, function.__name__).default
+
+    return register
+
+
+def require(condition, message):
+    if not condition:
+        raise RuntimeError(message)
+
+
+# Flash attention over sequences of different lengths
+
+_FLASH_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor q_starts, Tensor k_starts, int max_q, int max_k, bool causal"
+
+
+def _flash_scores(q, k, v, q_starts, k_starts, max_q, max_k, causal):
+    """Yield a run of queries, the keys of their sequence, and their scores `[kv_heads, group, queries, keys]`."""
+    require(q.dtype == k.dtype == v.dtype == torch.bfloat16, "FlashAttention only supports fp16 and bf16")
+    require(q_starts.dtype == k_starts.dtype == torch.int32, "cu_seqlens must have dtype int32")
+    require(q.stride(-1) == k.stride(-1) == v.stride(-1) == 1, "Input tensor must have contiguous last dimension")
+    require(k.shape == v.shape and q.shape[2] == k.shape[2], "q, k and v must have one head size")
+    require(q.shape[2] % 8 == 0 and q.shape[2] <= 256, "head_size must be a multiple of 8, and at most 256")
+    require(q.shape[1] % k.shape[1] == 0, "Number of heads in key/value must divide number of heads in query")
+    require(len(q_starts) == len(k_starts) > 1, "batch size must be positive")
+    require((q_starts[-1], k_starts[-1]) == (len(q), len(k)), "cu_seqlens must end at the number of tokens")
+    require(q_starts.diff().max() <= max_q and k_starts.diff().max() <= max_k, "a sequence is longer than max_seqlen")
+    for (q_start, q_end), keys in zip(pairwise(q_starts.tolist()), pairwise(k_starts.tolist()), strict=True):
+        for start in range(q_start, q_end, _QUERIES_AT_ONCE):
+            end = min(start + _QUERIES_AT_ONCE, q_end)
+            # A causal mask aligns the last query with the last key.
+            seen = slice(keys[0], keys[1] - (q_end - end) if causal else keys[1])
+            scores = _by_kv_head(q[start:end], k) @ _by_kv_head(k[seen], k).mT / math.sqrt(q.shape[2])
+            if causal:
+                queries, count = scores.shape[2:]
+                scores.masked_fill_(torch.ones(queries, count, dtype=torch.bool).triu(count - queries + 1), -math.inf)
+            yield slice(start, end), seen, scores
+
+
+def _by_kv_head(heads, k):
+    """From `[tokens, heads, d]` to `[kv_heads, group, tokens, d]` in fp32."""
+    return heads.float().unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)
+
+
+def _by_token(heads):
+    return heads.flatten(0, 1).transpose(0, 1)
+
+
+@twin(f"({_FLASH_ARGUMENTS}) -> (Tensor, Tensor)")
+def flash_forward(q, k, v, *sequences):
+    out, lse = q.new_empty(q.shape), torch.empty(q.shape[1], len(q))
+    for queries, keys, scores in _flash_scores(q, k, v, *sequences):
+        out[queries] = _by_token(scores.softmax(3) @ _by_kv_head(v[keys], k))
+        lse[:, queries] = scores.logsumexp(3).flatten(0, 1)
+    return out, lse
+
+
+@twin(f"(Tensor grad, Tensor out, Tensor lse, {_FLASH_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+def flash_backward(grad, out, lse, q, k, v, *sequences):
+    """Like the real kernel, this takes the softmax's normaliser from `lse` and its correction term from `out`."""
+    require(lse.is_contiguous() and lse.shape == (q.shape[1], len(q)), "softmax_lse must be contiguous [heads, tokens]")
+    require(lse.dtype == torch.float32 and grad.dtype == out.dtype == q.dtype, "dout and out must have q's dtype")
+    dq, dk, dv = torch.zeros(q.shape), torch.zeros(k.shape), torch.zeros(v.shape)
+    for queries, keys, scores in _flash_scores(q, k, v, *sequences):
+        probs = (scores - lse[:, queries].unflatten(0, (k.shape[1], -1))[..., None]).exp()
+        grad_out = _by_kv_head(grad[queries], k)
+        correction = (grad_out * _by_kv_head(out[queries], k)).sum(3, keepdim=True)
+        grad_scores = probs * (grad_out @ _by_kv_head(v[keys], k).mT - correction) / math.sqrt(q.shape[2])
+        dq[queries] = _by_token(grad_scores @ _by_kv_head(k[keys], k))
+        dk[keys] += (grad_scores.mT @ _by_kv_head(q[queries], k)).sum(1).transpose(0, 1)
+        dv[keys] += (probs.mT @ grad_out).sum(1).transpose(0, 1)
+    return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+
+
+def _check_flash_options(dropout, options):
+    given = {name: value for name, value in options.items() if value is not None}
+    if dropout or not given.items() <= {("window_size_left", -1), ("window_size_right", -1), ("window_size_right", 0)}:
+        raise NotImplementedError(f"The twin of flash attention has no dropout, and none of {given}")
+
+
+def _flash_attention_forward(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, debug_mask, **options):
+    _check_flash_options(dropout, options)
+    out, lse = flash_forward(q, k, v, q_starts, k_starts, max_q, max_k, causal)
+    return out, lse, q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
+
+
+def _flash_attention_backward(
+    grad, q, k, v, out, lse, q_starts, k_starts, max_q, max_k, dropout, causal, rng_state, unused, **options
+):
+    _check_flash_options(dropout, options)
+    return flash_backward(grad, out, lse, q, k, v, q_starts, k_starts, max_q, max_k, causal)
+
+
+# The grouped product
+
+
+@twin("(Tensor left, Tensor right, Tensor ends) -> Tensor")
+def grouped_mm(left, right, ends):
+    """Rows past the last group are undefined. So, as on Blackwell, is the product of a group that has no rows."""
+    require(left.dtype == right.dtype == torch.bfloat16, "Expected BFloat16 matrices")
+    require(ends.dtype == torch.int32, "Offsets have to be int32")
+    for matrix in (left, right):
+        require(matrix.data_ptr() % 16 == 0, "expected data_ptr to be aligned to 16 bytes")
+        short, long = sorted(matrix.stride()[-2:])
+        require(short == 1 and long % 8 == 0, "strides should be multiple of 16 bytes")
+    groups = [slice(*bounds) for bounds in pairwise([0, *ends.tolist()])]
+    if right.dim() == 3:
+        products = left.new_full((len(left), right.shape[2]), math.nan)
+        for group, matrix in zip(groups, right, strict=True):
+            products[group] = left[group] @ matrix
+        return products
+    products = left.new_full((len(groups), len(left), right.shape[1]), math.nan)  # the gradient of the weights
+    for group, product in zip(groups, products, strict=True):
+        if group.stop > group.start:
+            product.copy_(left[:, group] @ right[group])
+    return products
+
+
+# RMSNorm, which on CUDA is one kernel that keeps only its input and a number for each row
+
+
+@twin("(Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)")
+def rms_norm(x, weight, eps):
+    scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (x.float() * scale * weight.float()).to(x.dtype).contiguous(), scale
+
+
+@twin("(Tensor grad, Tensor x, Tensor scale, Tensor weight) -> (Tensor, Tensor)")
+def rms_norm_backward(grad, x, scale, weight):
+    normed, grad_normed = x.float() * scale, grad.float() * weight.float()
+    grad_x = (grad_normed - normed * (grad_normed * normed).mean(-1, keepdim=True)) * scale
+    return grad_x.to(x.dtype).contiguous(), (grad.float() * normed).sum_to_size(weight.shape).to(weight.dtype)
+
+
+# Triton kernels. The real ones run under Triton's interpreter in other tests, which is too slow for a whole run.
+
+
+@twin(
+    "(Tensor query, Tensor keys, Tensor values, Tensor prefilled, Tensor fed, Tensor table, Tensor(a!) mixed, "
+    "Tensor(b!) log_masses) -> ()"
+)
+def paged_attention(query, keys, values, prefilled, fed, table, mixed, log_masses):
+    """The twin of `attend` in megarlhf/rollout/paged.py. All the keys count as the first split's."""
+    require(all(tensor.is_contiguous() for tensor in (query, prefilled, fed, table[0], mixed)), "wrong strides")
+    page = keys.shape[2]
+    own_start = (prefilled[:, None] + page - 1) // page * page
+    pages = int((own_start[:, 0] + fed).max()) // page + 1
+    require(pages <= table.shape[1], "CUDA error: an illegal memory access, past the end of the page table")
+    places = torch.arange(pages * page)
+    seen = (places < prefilled[:, None]) | ((places >= own_start) & (places <= own_start + fed[:, None]))
+    keys, values = (cached[:, table[:, :pages]].flatten(2, 3).float() for cached in (keys, values))
+    grouped = query.float().unflatten(1, (len(keys), -1)).transpose(0, 1)
+    scores = (grouped @ keys.mT / math.sqrt(query.shape[2])).masked_fill(~seen[:, None], -math.inf)
+    mixed.zero_()
+    mixed[0] = (scores.softmax(3) @ values[..., : mixed.shape[3]]).transpose(0, 1).flatten(1, 2)
+    log_masses.fill_(-1e30)
+    log_masses[0] = scores.logsumexp(3).transpose(0, 1).flatten(1, 2)
+
+
+TRITON_TWINS = {"attend": lambda *arguments, **constants: paged_attention(*arguments[:8])}
+
+
+def install():
+    _aten.impl("_flash_attention_forward", _flash_attention_forward, "CUDA")
+    _aten.impl("_flash_attention_backward", _flash_attention_backward, "CUDA")
+    _aten.impl("_grouped_mm", grouped_mm, "CUDA")
+    _aten.impl("_fused_rms_norm", lambda x, shape, weight, eps: rms_norm(x, weight, eps), "CUDA")
+    _aten.impl(
+        "_fused_rms_norm_backward",
+        lambda grad, x, shape, scale, weight, wanted: rms_norm_backward(grad, x, scale, weight),
+        "CUDA",
+    )
+    triton.JITFunction.__getitem__ = lambda kernel, grid: TRITON_TWINS[kernel.__name__]

@@ -1,0 +1,44 @@
+"""What the GPU tests share. They run alike on real GPUs and on simulated ones."""
+
+import warnings
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests import simulated_gpu
+
+MARKS = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPUs")
+
+
+def only_simulated(reason):
+    return pytest.mark.skipif(not simulated_gpu.is_active(), reason=reason)
+
+
+def skip_tracing_if_simulated():
+    """Run compiled functions eagerly, outside `tracing`. On the simulated device, Dynamo is most of a test's time."""
+    if simulated_gpu.is_active():
+        torch.compiler.set_stance("force_eager")
+
+
+def tracing():
+    """Return a context in which compiled functions are traced, as they always are on a real GPU."""
+    return torch.compiler.set_stance("default")
+
+
+@contextmanager
+def host_syncs():
+    """Give a list that, at the end, names the line of each call in which the host waited for the device."""
+    lines = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lines
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    lines += [f"{one.filename}:{one.lineno}" for one in caught if "synchronizing CUDA operation" in str(one.message)]
