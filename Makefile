@@ -5,8 +5,9 @@ TORCH ?= torch==2.13.0
 BENCHMARK ?= ppo_step
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-gpu test-slurm test-latest lint benchmark benchmark-gpu
+.PHONY: setup demo test test-slow test-gpu test-all test-slurm test-latest lint benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -25,24 +26,37 @@ demo: setup
 		--nproc_per_node=$$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)') \
 		launch/train.py +experiment=demo $(ARGS)
 
-# Two files at a time. The tests of failing ranks have deadlines, so they get the cores to themselves.
+# The quick suite, two files at a time. With ARGS, one run of pytest, which may take slow tests too.
 test: setup
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=tests/test_failures.py
-	$(BIN)/pytest tests/test_failures.py
+	$(PYTEST_ON_TWO_CORES) -m 'not slow and not gpu and not slurm'
 endif
 
+# The tests of failing ranks have deadlines, so they get the cores to themselves.
+test-slow: setup
+	$(PYTEST_ON_TWO_CORES) -m 'slow and not gpu' --ignore=tests/test_failures.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 tests/test_failures.py
+
+# On real GPUs where there are some, and else on simulated ones, which need g++.
 test-gpu: setup
-	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch finds no GPU")'
-	$(BIN)/pytest -m gpu $(ARGS)
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		echo 'Running on real GPUs.'; $(BIN)/pytest -m gpu -rs $(ARGS); \
+	else \
+		$(BIN)/python -m tests.simulated_gpu env $(PYTEST_ON_TWO_CORES) -m gpu -rs $(ARGS); \
+	fi
+
+test-all:
+	$(MAKE) test
+	$(MAKE) test-slow
+	$(MAKE) test-gpu
 
 test-slurm: setup
 	tests/slurm/cluster.sh $(BIN)/pytest -m slurm $(ARGS)
 
 test-latest:
-	$(MAKE) test PYTHON=$(LATEST_PYTHON) VENV=.venv-latest EXTRA_PACKAGES="'megatron-core>=0.19,<0.20'"
+	$(MAKE) test-all PYTHON=$(LATEST_PYTHON) VENV=.venv-latest EXTRA_PACKAGES="'megatron-core>=0.19,<0.20'"
 
 lint: setup
 	$(BIN)/ruff check .

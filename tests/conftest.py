@@ -7,8 +7,11 @@ from tests.support import models
 
 
 def pytest_configure(config):
-    if config.getoption("markexpr") != "gpu":  # the main suite is the same on every machine
+    if not config.getoption("markexpr").startswith("gpu"):  # the main suite is the same on every machine
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from tests.support import gpu  # it asks for the GPUs
+
+    gpu.skip_tracing_if_simulated()
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,10 @@ from tests.support import oracle
 from tests.support.cases import read_lines
 from tests.support.launch import ROOT, torchrun
 from tests.support.models import SMOLLM, save_model, write_rows
+from tests.support.processes import python
 
 
+@pytest.mark.slow
 def test_the_qwen7b_recipe_runs_on_eight_ranks(shared_data, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     model = save_model(tmp_path / "qwen", "qwen2", tokenizer=tokenizer, vocab_size=49200, max_position_embeddings=4096)
@@ -33,6 +35,7 @@ def test_the_qwen7b_recipe_runs_on_eight_ranks(shared_data, tmp_path):
     assert output.count("The trained model is in") == 1 and "Warning" not in output
 
 
+@pytest.mark.slow
 def test_installed_from_a_wheel_it_learns_the_toy_task_in_any_folder(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "my work"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info"))
@@ -42,7 +45,7 @@ def test_installed_from_a_wheel_it_learns_the_toy_task_in_any_folder(tmp_path):
     work.mkdir()
     env = {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
     status, output = torchrun(
-        2, "-m", "megarlhf", "train", "+experiment=tiny", "trainer.total_steps=20", cwd=work, env=env
+        2, "-m", "megarlhf", "train", "+experiment=tiny", "trainer.total_steps=20", cwd=work, env=env, fresh=True
     )
     assert status == 0, output
     (folder,) = (work / "outputs").iterdir()
@@ -90,10 +93,10 @@ def test_check_data_needs_no_weights_and_lists_every_problem(zoo, tmp_path):
     write_rows(tmp_path / "a.jsonl", [good, good | {"chosen": "w13"}, good | {"chosen": True}, good | {"q": ""}])
 
     def check(*more):
-        command = [sys.executable, "-m", "megarlhf", "check-data", "model.path=model", "data.train_files=a.jsonl"]
-        return subprocess.run([*command, "data.prompt_key=q", *more], capture_output=True, text=True, cwd=tmp_path)
+        command = ["-m", "megarlhf", "check-data", "model.path=model", "data.train_files=a.jsonl"]
+        return python(*command, "data.prompt_key=q", *more, cwd=tmp_path)
 
-    report = check()
+    status, report = check()
     for text in (
         "4 rows, 1 kept, 3 dropped",
         "Layout: a prompt and a pair (TRL)",
@@ -104,6 +107,6 @@ def test_check_data_needs_no_weights_and_lists_every_problem(zoo, tmp_path):
         "Prompt, 7 tokens: '<s> <turn> user w10 </s> <turn> assistant'",
         "Response 0, distilled reward +0.82, 3 tokens: 'w11 w12 </s>'",
     ):
-        assert text in report.stdout, report.stdout + report.stderr
-    assert report.returncode == 2 and "data.skip_bad_rows=true" in report.stderr
-    assert check("data.skip_bad_rows=true").returncode == 0
+        assert text in report, report
+    assert status == 2 and "data.skip_bad_rows=true" in report.partition("megarlhf: error:")[2]
+    assert check("data.skip_bad_rows=true")[0] == 0

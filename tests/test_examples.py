@@ -17,10 +17,12 @@ from tests.support import oracle
 from tests.support.cases import read_lines
 from tests.support.launch import ROOT, on_ranks
 from tests.support.models import SMOLLM
+from tests.support.processes import python
 
 GROUPS = [Group([1, 10, 11], [[12, 13, 2], [14]]), Group([1, 15], [[], [16, 17, 18, 19]]), Group([1, 9], [[20, 2]])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "extra"), [("reward", "reward/exact"), ("manager", "reward/bonus")])
 def test_an_example_trains_by_the_command_at_its_top(name, extra, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -31,8 +33,10 @@ def test_an_example_trains_by_the_command_at_its_top(name, extra, tmp_path, monk
 
 
 def test_the_example_loop_learns(zoo, tmp_path):
-    command = [sys.executable, ROOT / "examples/loop.py", zoo / "llama", tmp_path / "out", "--steps=15", "--lr=3e-3"]
-    rewards = [float(found) for found in re.findall(r"reward (\S+),", subprocess.check_output(command, text=True))]
+    command = [ROOT / "examples/loop.py", zoo / "llama", tmp_path / "out", "--steps=15", "--lr=3e-3"]
+    status, output = python(*command)
+    assert status == 0, output
+    rewards = [float(found) for found in re.findall(r"reward (\S+),", output)]
     assert len(rewards) == 15 and min(rewards[-3:]) > max(rewards[:3])
     oracle.load(tmp_path / "out")
 
@@ -98,6 +102,7 @@ def test_misuse_is_told(zoo):
             call()
 
 
+@pytest.mark.slow
 def test_the_quick_start_runs_as_it_is_typed(tmp_path):
     """But for its installation, which test_commands.py has."""
     script = re.search(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]

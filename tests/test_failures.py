@@ -3,24 +3,25 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from tests.support import checks
 from tests.support.cases import read_lines
 from tests.support.launch import ROOT, free_port, start_torchrun, torchrun
+from tests.support.processes import Python, python
 from tests.support.trouble import trouble
+
+pytestmark = pytest.mark.slow
 
 TRAIN = [ROOT / "launch/train.py", "+experiment=tiny", "trainer.total_steps=4", "trainer.test_freq=0"]
 
 
 def wait_for(path, process):
     while not path.exists():
-        assert process.poll() is None, process.communicate()[0]
+        assert process.returncode is None, process.output
         time.sleep(0.05)
     return time.monotonic()
 
@@ -28,26 +29,11 @@ def wait_for(path, process):
 @contextmanager
 def bare_ranks(folder, settings, nodes):
     """Two ranks with no torchrun over them, which would end one when the other fails."""
-    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": str(2 // nodes), "OMP_NUM_THREADS": "1"}
     places = [{"RANK": rank, "GROUP_RANK": rank % nodes, "LOCAL_RANK": rank // nodes} for rank in range(2)]
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, *TRAIN, *settings],
-            cwd=folder,
-            env=env | {name: str(value) for name, value in place.items()},
-            text=True,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        for place in places
-    ]
-    try:
-        yield ranks
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()
+    with ExitStack() as started:
+        yield [started.enter_context(Python(*TRAIN, *settings, cwd=folder, env=env | place)) for place in places]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +49,7 @@ def test_one_ranks_trouble_ends_both_nodes_and_is_named_on_each(tmp_path, kind, 
     with bare_ranks(tmp_path, [*trouble(kind), "trainer.timeout=8"], nodes=2) as ranks:
         wait_for(tmp_path / "trouble has begun", ranks[0])
         for rank in ranks[:1] if kind == "SIGSTOP" else ranks:  # a stopped process is left to torchrun
-            output = rank.communicate(timeout=40)[0]
+            output = rank.wait(timeout=40)
             assert rank.returncode == 1 and output.count("megarlhf: error: rank 1 (") == 1, output
             assert f") {what} in phase reward of step 2" in output and more in output, output
             assert ("Traceback" in output) == (rank is ranks[1] and kind in ("raise", "memory")), output
@@ -79,7 +65,7 @@ def unbroken(tmp_path_factory):
 
 def test_torchrun_restarts_after_a_kill_and_finds_its_own_folder(tmp_path, unbroken):
     settings = *trouble("SIGKILL", rank=0, step=4), "trainer.save_freq=2"
-    status, output = torchrun(2, "--max-restarts=1", *TRAIN, *settings, cwd=tmp_path, timeout=200)
+    status, output = torchrun(2, "--max-restarts=1", *TRAIN, *settings, cwd=tmp_path, timeout=200, fresh=True)
     assert status == 0 and output.count("megarlhf: error: rank 0 (") == 1, output
     assert ") was killed in phase reward of step 4" in output and "checkpoints/step_2\n" in output, output
     (folder,) = (tmp_path / "outputs").iterdir()
@@ -92,17 +78,17 @@ def test_the_stop_file_outlasts_a_long_step_and_sigterm_saves_too(tmp_path, unbr
     with start_torchrun(2, *settings, *trouble("sleep", step=1, seconds=33), cwd=tmp_path) as job:
         wait_for(tmp_path / "trouble has begun", job)
         (folder / "STOP").touch()
-        second = subprocess.run([sys.executable, *settings], cwd=tmp_path, capture_output=True, text=True)
-        output = job.communicate(timeout=100)[0]
+        second_status, second_output = python(*settings, cwd=tmp_path)
+        output = job.wait(timeout=100)
     assert job.returncode == 0 and "Paused by the STOP file" in output and not (folder / "STOP").exists(), output
     assert read_lines(folder / "metrics.jsonl")[1]["timing_s/step"] > 30 and not (folder / "model").exists()
-    assert second.returncode == 2 and "Another job is running in" in second.stderr
+    assert second_status == 2 and "Another job is running in" in second_output
 
     (tmp_path / "trouble has begun").unlink()
-    with start_torchrun(2, *settings, *trouble("sleep", step=3, seconds=2), cwd=tmp_path) as job:
+    with start_torchrun(2, *settings, *trouble("sleep", step=3, seconds=2), cwd=tmp_path, fresh=True) as job:
         wait_for(tmp_path / "trouble has begun", job)
         job.send_signal(signal.SIGTERM)
-        output = job.communicate(timeout=100)[0]
+        output = job.wait(timeout=100)
     assert "Paused by SIGTERM" in output and "megarlhf: error" not in output, output
     assert json.loads((folder / "run.json").read_text())["status"] == "paused"
     assert sorted(os.listdir(folder / "checkpoints")) == ["step_1", "step_3"]

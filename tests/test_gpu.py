@@ -6,8 +6,9 @@ import torch
 from megarlhf import Layout, build_actor
 from megarlhf.config.schema import TrainedConfig
 from megarlhf.engine.kinds import Actor
-from megarlhf.models.attention import TiledAttention, VarlenAttention
+from megarlhf.models.flash_attention import VarlenAttention
 from megarlhf.models.pretrained import Pretrained
+from megarlhf.models.tiled_attention import TiledAttention
 from megarlhf.rollout.decoder import Decoder
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import Sampling, gumbel

@@ -16,6 +16,8 @@ from megarlhf.trainers.export import export_checkpoint
 from tests.support import cases, checks, oracle
 from tests.support.models import write_rows
 
+pytestmark = pytest.mark.slow
+
 LIMITS = "guard.rollback_kl=0.15 guard.stop_kl=0.2"
 
 

@@ -25,6 +25,8 @@ from megarlhf.trainers import doctor
 from tests.support import cases, checks, oracle, paged
 from tests.support.launch import ROOT, torchrun
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [group.prompt for group in oracle.GROUPS] + [[9]]
 
 
@@ -188,7 +190,7 @@ def test_a_path_that_cannot_run_is_refused(zoo, tmp_path):
 
 
 def test_the_doctor_passes_two_ranks():
-    status, output = torchrun(2, "-m", "megarlhf", "doctor")
+    status, output = torchrun(2, ROOT / "megarlhf/__main__.py", "doctor")
     assert status == 0 and f"torch {torch.__version__}" in output and "kernels.compile: off; it needs a GPU" in output
     assert re.findall(r"^ok +(.*?):", output, re.M)[-6:] == [
         "all that are on",

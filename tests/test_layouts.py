@@ -129,6 +129,11 @@ AS_ON_A_GPU = [
 REAL_GROUPS = [Group([1, 4093, 198, 1780, 314, 216, 34, 47], [[504, 2988, 314, 2], [49151, 30]])]
 
 
+def slow_above_two_ranks(table):
+    """Return a table's names as parameters. The quick suite starts only the launch of two ranks."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (ranks > 2)) for name, (ranks, *_) in table.items()]
+
+
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     return tmp_path_factory.mktemp("layouts")
@@ -175,13 +180,19 @@ def result(zoo, out):
     return on_demand(plan)
 
 
-@pytest.mark.parametrize("name", LEARN)
+@pytest.mark.parametrize("name", slow_above_two_ranks(LEARN))
 def test_outputs_gradients_and_updates_match_transformers(name, result, zoo):
     _, model, _, groups, *rest = LEARN[name]
     checks.assert_learned_alike(result("learn", name), checks.learned_by_transformers(zoo / model, groups, *rest[:1]))
 
 
-@pytest.mark.parametrize(("kind", "name"), AS_ON_A_GPU)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        pytest.param(kind, name, marks=[pytest.mark.slow] * ((LEARN if kind == "learn" else GENERATE)[name][0] > 2))
+        for kind, name in AS_ON_A_GPU
+    ],
+)
 def test_overlapped_sums_and_bursts_change_nothing(kind, name, result, zoo):
     if kind == "learn":
         _, model, _, groups, *_ = LEARN[name]
@@ -205,6 +216,7 @@ def test_the_real_smollm2_matches_transformers_at_tp2(result):
         torch.testing.assert_close(torch.cat(log_probs), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_scores_beside_longer_sequences_equal_the_classifiers_alone(result, zoo):
     model = oracle.load(zoo / "reward", AutoModelForSequenceClassification)
     expected = torch.cat([model(torch.tensor([p + r])).logits[0] for p, r in oracle.sequences(oracle.GROUPS)])
@@ -212,7 +224,7 @@ def test_scores_beside_longer_sequences_equal_the_classifiers_alone(result, zoo)
         torch.testing.assert_close(scores, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", EXPORT)
+@pytest.mark.parametrize("name", slow_above_two_ranks(EXPORT))
 def test_import_then_export_is_bit_equal(name, result, zoo, out):
     result("export", name)
     _, model, _, size = EXPORT[name]
@@ -228,7 +240,7 @@ def test_import_then_export_is_bit_equal(name, result, zoo, out):
         assert AutoTokenizer.from_pretrained(folder).chat_template
 
 
-@pytest.mark.parametrize("name", RESHARD)
+@pytest.mark.parametrize("name", slow_above_two_ranks(RESHARD))
 def test_a_reshard_receives_exactly_what_a_rank_lacks(name, result, zoo):
     _, model, layout, tp, ep = (*RESHARD[name], 1)[:5]
     tensors, by_rank = oracle.stored_tensors(zoo / model), result("reshard", name)
@@ -251,7 +263,7 @@ def test_a_reshard_receives_exactly_what_a_rank_lacks(name, result, zoo):
             assert rank["arrived"] == rank["buffers"] == 0 and all(rank["shared"])
 
 
-@pytest.mark.parametrize("name", GENERATE)
+@pytest.mark.parametrize("name", slow_above_two_ranks(GENERATE))
 def test_sampling_is_the_same_at_every_layout_and_agrees_with_the_trainer(name, result):
     for rank in result("generate", name):
         for (rollout, trainers), (expected, _) in zip(rank, result("generate", GENERATE[name][1])[0], strict=True):
@@ -259,7 +271,7 @@ def test_sampling_is_the_same_at_every_layout_and_agrees_with_the_trainer(name, 
             torch.testing.assert_close(rollout.log_probs, trainers, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", PPO)
+@pytest.mark.parametrize("name", slow_above_two_ranks(PPO))
 def test_three_ppo_steps_equal_one_process(name, result, out):
     run, expected = result("ppo", name)[0], result("ppo", "alone")[0]
     checks.assert_same_run(run, expected)
@@ -277,7 +289,7 @@ def test_one_prompt_on_two_replicas_equals_one_process(result):
     assert len({line["response"] for line in run[1][0]}) > 1
 
 
-@pytest.mark.parametrize("layout", TASK_LAYOUTS)
+@pytest.mark.parametrize("layout", slow_above_two_ranks(TASK_LAYOUTS))
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_equals_one_process(name, layout, result, out):
     run = result("task", name, layout)[0]
@@ -301,6 +313,7 @@ def test_the_7b_recipes_run_at_small_size(name, tags, result):
     assert set(tags.split()) <= metrics[-1].keys() and metrics[-1]["actor/grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_eight_ranks_share_the_tokenising_and_map_one_copy(result):
     ((examples, findings, calls, _),) = result("read", 1)
     assert len(examples) == 4096 - 137 and "137 of 4096 rows" in findings[0]

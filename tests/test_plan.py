@@ -109,6 +109,7 @@ def test_training_prints_the_estimate_and_warns_of_a_sure_overflow(zoo, tmp_path
     assert "Memory by estimate" in caplog.text and ("The run will fail" in caplog.text) == (memory == 10**6)
 
 
+@pytest.mark.slow
 def test_one_rank_of_deepseek_on_512_is_built_and_plans_its_reshard(settings):
     command = [sys.executable, ROOT / "benchmarks/scale.py", *settings("deepseek_v3", "data.train_batch_size=256")]
     output = subprocess.check_output(command, text=True)

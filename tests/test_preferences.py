@@ -13,6 +13,8 @@ from megarlhf.monitoring.quality import agreement_with_preferences
 from tests.support.data import read_examples
 from tests.support.models import SMOLLM, make_tokenizer, write_rows
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1, 3, 4, 10, 2, 3, 5]  # <s> <turn> user w10 </s> <turn> assistant
 PAIR = {"prompt": "w10", "chosen": "w11 w12", "rejected": "w13"}
 RANKED = {"prompt": "w10", "responses": ["w11", "w12", "w13", "w14"], "ranks": [0, 1, 1, 2]}

@@ -18,6 +18,8 @@ from tests.support import cases, checks, oracle
 from tests.support.launch import ROOT, on_ranks
 from tests.support.models import edit_model
 
+pytestmark = pytest.mark.slow
+
 STEERED = "algorithm.kl_ctrl.kl_coef=0.2 algorithm.kl_ctrl.horizon=100 critic.optim.lr=1e-3"
 DECAYING = "trainer.total_steps=4 actor.optim.lr_decay_style=cosine actor.optim.lr_warmup_steps=1"
 RUNS = {  # task, overrides

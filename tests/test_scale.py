@@ -14,6 +14,8 @@ from megarlhf.trainers.export import export_checkpoint
 from tests.support import cases, checks, mixtures, oracle, scale
 from tests.support.launch import on_demand
 
+pytestmark = pytest.mark.slow
+
 FSDP = "actor.strategy=fsdp2 critic.strategy=fsdp2"
 APART = "actor.ranks=2-3 critic.ranks=0 ref.ranks=1"
 COMMON = "actor.ppo_mini_batch_size=6 actor.kl_loss_coef=0.05 critic.optim.lr=1e-3 actor.optim.eps=1e-6"

@@ -23,6 +23,8 @@ from tests.support.cases import read_lines
 from tests.support.launch import ROOT, on_ranks
 from tests.support.models import SMOLLM, save_model
 
+pytestmark = pytest.mark.slow
+
 A = "actor_rollout_ref"
 BASE = [f"{A}.model.path=m", "data.train_files=a.jsonl", "data.val_files=b.jsonl"]
 RECIPE = """

@@ -25,6 +25,8 @@ from tests.support.launch import on_demand
 from tests.support.models import edit_model
 from tests.support.vision import PROMPTS, RESPONSES, SMOLVLM, as_bytes, picture
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = ("qwen", "idefics")
 LAYOUTS = {
     "alone": (1, Layout()),

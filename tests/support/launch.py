@@ -1,18 +1,21 @@
-"""Real multi-process runs. Ranks are slow to start, so one launch runs many cases."""
+"""Real multi-process runs: under torchrun, or as ranks that run many cases in one launch."""
 
 import faulthandler
-import gc
 import importlib
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests import simulated_gpu
+from tests.simulated_gpu.collective_order import check_order
+from tests.support.processes import ROOT, Python, can_fork, python
+
+__all__ = ["ROOT", "free_port", "on_demand", "on_one_cpu", "on_ranks", "start_torchrun", "torchrun"]
+
 _CASE_SECONDS = 400
 
 
@@ -22,57 +25,62 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@contextmanager
-def start_torchrun(ranks, *command, cwd=ROOT, env=None):
-    env = {**os.environ, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port()), **(env or {})}
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *map(str, command)]
-    with subprocess.Popen(
-        launcher, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as job:
-        try:
-            yield job
-        except subprocess.TimeoutExpired:
-            job.terminate()  # torchrun then ends its ranks
-            raise AssertionError(f"timed out:\n{job.communicate()[0][-6000:]}") from None
-        finally:
-            job.terminate()
+def start_torchrun(ranks, *command, cwd=ROOT, env=None, fresh=False):
+    """Start torchrun on a script. Unless it is `fresh`, it forks its ranks, which so need not import anything."""
+    env = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port(), **(env or {})}
+    options = [f"--nproc_per_node={ranks}"]
+    if can_fork() and not fresh:
+        options += ["--start-method=fork", "--run-path"]
+    return Python("-m", "torch.distributed.run", *options, *command, cwd=cwd, env=env, fresh=fresh)
 
 
 def torchrun(ranks, *command, timeout=900, **options):
+    """Run `start_torchrun` to its end. Return its exit status and its output."""
     with start_torchrun(ranks, *command, **options) as job:
-        output = job.communicate(timeout=timeout)[0]
-    return job.returncode, output
+        output = job.wait(timeout)
+        return job.returncode, output
 
 
-def on_ranks(ranks, cases):
-    """Run each `name: (function, *arguments)` on every rank. Returns `name: [each rank's result]`."""
+def on_ranks(ranks, cases, **options):
+    """Run each `name: (function, *arguments)` on every rank. Return `name: [each rank's result]`.
+
+    On simulated GPUs, the order of the ranks' collectives must also be one that NCCL could run.
+    """
     with tempfile.TemporaryDirectory() as folder:
         calls = {name: (function.__module__, function.__name__, rest) for name, (function, *rest) in cases.items()}
         Path(folder, "cases").write_bytes(pickle.dumps(calls))
         job = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "OMP_NUM_THREADS": 1}
-        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        env = os.environ | {name: str(value) for name, value in job.items()}
-        done = subprocess.run(
-            [sys.executable, "-m", __name__, folder], cwd=ROOT, env=env, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr[-8000:]
-        results = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} | options.pop("env", {})
+        status, output = python("-m", __name__, folder, env=job, timeout=None, **options)
+        assert status == 0, output[-8000:]
+        outcomes = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+    results, traces = zip(*outcomes, strict=True)
+    check_order(traces)
     return {name: [result[name] for result in results] for name in cases}
+
+
+def on_one_cpu(cases):
+    """Run cases in one process that sees no GPU, as the reference for a GPU test. Return `name: result`."""
+    results = on_ranks(1, cases, env={"CUDA_VISIBLE_DEVICES": ""}, fresh=True)
+    return {name: result for name, (result,) in results.items()}
 
 
 def on_demand(plan):
     """From `key: (ranks, function, *arguments)`, a function that gives each rank's result of a case.
 
-    The first use of a world size runs all of its cases, in order.
+    The first use of a world size runs all of its cases, in order. A case for one rank runs alone, in this process.
     """
     launches = {}
 
+    @cache
     def get(*key):
-        ranks = plan[key][0]
+        ranks, function, *arguments = plan[key]
+        if ranks == 1:
+            return [function(*arguments)]
         if ranks not in launches:
             launches[ranks] = None  # a launch that fails is not repeated for each of its tests
             mine = {key: case[1:] for key, case in plan.items() if case[0] == ranks}
-            launches[ranks] = on_ranks(ranks, mine) if ranks > 1 else {k: [f(*a)] for k, (f, *a) in mine.items()}
+            launches[ranks] = on_ranks(ranks, mine)
         assert launches[ranks], f"the launch of {ranks} ranks failed; see the first failure"
         return launches[ranks][key]
 
@@ -89,12 +97,12 @@ def _work(rank, folder):
         except Exception as error:
             error.add_note(f"in case {name}")
             raise
-    (folder / str(rank)).write_bytes(pickle.dumps(results))
+    trace = importlib.import_module("tests.simulated_gpu.nccl").trace if simulated_gpu.is_active() else []
+    (folder / str(rank)).write_bytes(pickle.dumps((results, trace)))
 
 
 def _start(folder):
-    """CPU ranks are forked once all is imported and composed. CUDA does not survive a fork."""
-    gc.disable()
+    """Fork the ranks, once all that the cases need is imported and their settings are composed."""
     from torch.multiprocessing import start_processes
 
     from tests.support.settings import compose_ahead
@@ -102,10 +110,7 @@ def _start(folder):
     for module, _, arguments in pickle.loads((folder / "cases").read_bytes()).values():
         importlib.import_module(module)
         compose_ahead(arguments)
-    gc.freeze()
-    gc.enable()
-    method = "fork" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "spawn"
-    start_processes(_work, (folder,), int(os.environ["WORLD_SIZE"]), start_method=method)
+    start_processes(_work, (folder,), int(os.environ["WORLD_SIZE"]), start_method="fork" if can_fork() else "spawn")
 
 
 if __name__ == "__main__":
