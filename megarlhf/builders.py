@@ -1,52 +1,22 @@
-"""The public functions that build roles, for a program of the user's own."""
+"""The public functions that build roles, for a program of the user's own.
 
-import math
-from collections.abc import Sequence
-from functools import cached_property
+Each imports its role only once it has joined the job. Importing Megatron starts CUDA, whose environment depends on the
+layout.
+"""
+
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from megarlhf.config.schema import RolloutConfig, TrainedConfig
-from megarlhf.data.group import Group
-from megarlhf.engine.kinds import Actor, AnyRole, Critic, RewardModel
-from megarlhf.errors import UserError
-from megarlhf.models.pretrained import Pretrained
+from megarlhf.config.schema import TrainedConfig
+from megarlhf.parallel.cuda_connections import cuda_connections
 from megarlhf.parallel.layout import Layout
 from megarlhf.parallel.world import world
-from megarlhf.rollout.engine import HybridEngine
-from megarlhf.rollout.sampling import Sampling
 
-
-class GeneratingActor(Actor):
-    _generations = 0
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.source.tokenizer
-
-    @cached_property
-    def _engine(self) -> HybridEngine:
-        layout, share, most = self.mesh.layout, RolloutConfig.gpu_memory_utilization, RolloutConfig.max_num_seqs
-        return HybridEngine(self, layout.tp, share, most, self.max_tokens, layout.ep)
-
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        *,
-        n: int = 1,
-        max_new_tokens: int = 512,
-        temperature: float = 1.0,
-        top_k: int = -1,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> list[Group]:
-        """For each prompt, a group of `n` responses. Without a seed, each call takes the next: 0, 1, 2, …"""
-        if not (n >= 1 and max_new_tokens >= 1 and 0 <= temperature < math.inf and 0 < top_p <= 1):
-            raise UserError("n and max_new_tokens must be at least 1, temperature at least 0, and top_p in (0, 1].")
-        checked = [group.prompt for group in self.checked([Group(prompt, []) for prompt in prompts])]
-        sampling = Sampling(n, max_new_tokens, temperature, top_k, top_p, self._generations if seed is None else seed)
-        self._generations += seed is None
-        return self._engine.generate(checked, sampling).groups if checked else []
+if TYPE_CHECKING:
+    from megarlhf.engine.kinds import AnyRole, Critic, RewardModel
+    from megarlhf.rollout.generating_actor import GeneratingActor
 
 
 def build_actor(
@@ -58,6 +28,9 @@ def build_actor(
     trainable: bool = False,
 ) -> GeneratingActor:
     """A language model from a hub name or folder. `max_tokens` bounds a micro-batch."""
+    _join_job(layout)
+    from megarlhf.rollout.generating_actor import GeneratingActor
+
     return _build(GeneratingActor, path, layout, dtype, max_tokens, trainable)
 
 
@@ -70,6 +43,9 @@ def build_critic(
     trainable: bool = False,
 ) -> Critic:
     """A value model: from a reward model, with its head, or from a language model, with a head of zeros."""
+    _join_job(layout)
+    from megarlhf.engine.kinds import Critic
+
     return _build(Critic, path, layout, dtype, max_tokens, trainable)
 
 
@@ -82,12 +58,23 @@ def build_reward_model(
     trainable: bool = False,
 ) -> RewardModel:
     """A reward model, from a checkpoint that has a head with one output. A trainable one may start without."""
+    _join_job(layout)
+    from megarlhf.engine.kinds import RewardModel
+
     return _build(RewardModel, path, layout, dtype, max_tokens, trainable)
+
+
+def _join_job(layout: Layout) -> None:
+    """Set CUDA's environment for a layout, and join the job, so that a node's ranks share the model's download."""
+    cuda_connections.configure([layout])
+    world()
 
 
 def _build(
     kind: type[AnyRole], path: str | Path, layout: Layout, dtype: str, max_tokens: int, trainable: bool
 ) -> AnyRole:
+    from megarlhf.models.pretrained import Pretrained
+
     training = TrainedConfig() if trainable else None
-    torch_dtype = world().dtype(dtype)  # this joins the job first, so that a node's ranks share a download
+    torch_dtype = world().dtype(dtype)
     return kind(Pretrained(path), layout, torch_dtype, max_tokens, training=training)

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -109,7 +110,7 @@ def _run(arguments: argparse.Namespace) -> None:
         from megarlhf.parallel.activity import activity
         from megarlhf.parallel.world import world
 
-    config = world().together(lambda: _load(arguments))
+    config = _load_and_join(arguments)
     if arguments.command == "train":
         with Watchdog(config.trainer.timeout):
             with activity.unhurried(), _never_collected():
@@ -122,6 +123,21 @@ def _run(arguments: argparse.Namespace) -> None:
 
         told = any(re.match(r"\+*(task|experiment)=", given) for given in arguments.overrides)
         check_data(config, guess_task=not told and arguments.from_verl is None)
+
+
+def _load_and_join(arguments: argparse.Namespace) -> Config:
+    """Load the settings, and then join the job: that starts CUDA, whose environment depends on the layouts."""
+    from megarlhf.parallel.cuda_connections import cuda_connections, requested_layouts
+    from megarlhf.parallel.world import world
+
+    loaded: Future[Config] = Future()  # holds an error until there are other ranks to tell
+    try:
+        config = _load(arguments)
+        cuda_connections.configure(requested_layouts(config))
+        loaded.set_result(config)
+    except UserError as error:
+        loaded.set_exception(error)
+    return world().together(loaded.result)
 
 
 @contextmanager

@@ -19,8 +19,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megarlhf.errors import SharedError, UserError
+from megarlhf.errors import SharedError, UserError, first_line
 from megarlhf.parallel import rendezvous
+from megarlhf.parallel.network import choose_gloo_interface
+from megarlhf.parallel.open_files import raise_open_file_limit
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -130,6 +132,9 @@ def once_per_node(key: str, work: Callable[[], str]) -> str:
             outcome = {"result": work()}
         except UserError as error:
             outcome = {"error": str(error)}
+        except Exception as error:  # the node's other ranks must not wait for ever
+            store.set(f"{claim}/outcome", json.dumps({"error": f"rank {dist.get_rank()} failed: {first_line(error)}"}))
+            raise
         store.set(f"{claim}/outcome", json.dumps(outcome))
     while not store.check([f"{claim}/outcome"]):  # a download may outlast the timeout of the store's own wait
         time.sleep(0.1)
@@ -152,7 +157,6 @@ def host_group(device: torch.device, ranks: Sequence[int] | None = None) -> dist
 def _join() -> World:
     """Join the job that torchrun started, or the one that the caller set up; alone, form a job of one."""
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap counts on the order of launch
     device = torch.device("cpu")
     if torch.cuda.is_available():
         if local_size > torch.cuda.device_count():
@@ -162,14 +166,18 @@ def _join() -> World:
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        if local_size == int(os.environ.get("WORLD_SIZE", 1)):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node: no need to resolve its name
+    if dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+        raise_open_file_limit(size, local_size)
+        choose_gloo_interface(dist.distributed_c10d._get_default_store(), rank, size, local_size)
+    else:
         rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "RANK" in os.environ else (0, 1)
+        raise_open_file_limit(size, local_size)
+        choose_gloo_interface(rendezvous.store(), rank, size, local_size)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=TIMEOUT, store=rendezvous.store(), rank=rank, world_size=size)
         atexit.register(_leave)
-    return World(dist.get_rank(), dist.get_world_size(), local_size, device, host_group(device))
+    return World(rank, size, local_size, device, host_group(device))
 
 
 def host_memory() -> int:
