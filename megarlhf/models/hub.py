@@ -4,19 +4,28 @@ Files are asked for by name, as Transformers asks for them: a mirror may serve a
 """
 
 import json
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
 from transformers import AutoTokenizer
 
 from megarlhf.errors import UserError, first_line
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import once_per_node
+
+log = logging.getLogger(__name__)
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -37,22 +46,41 @@ PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "chat_template.json",
 )
+_CONFIG = "config.json"
 _PARALLEL_DOWNLOADS = 8
+
+
+class Snapshot(NamedTuple):
+    """One commit of a hub model in the hub's cache."""
+
+    name: str
+    folder: str  # named after the commit
+    online: bool  # whether the hub serves the model; if not, the cache is all there is
+
+
+_snapshots: dict[str, Snapshot] = {}  # by name, the one whose config this process read last
 
 
 def find_folder(name: str, files: Sequence[str] = (), weights: Sequence[str] = ()) -> Path:
     """Return a model's local folder. For a hub name, one rank of each node first fetches what is asked for.
 
     That is `config.json`, those of `files` that the model has, and the first of the `weights` files that it has, whole
-    or in shards.
+    or in shards. Weights come from the commit of the previous call, even if the repository has changed since.
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError("no such folder. Give a Hugging Face folder, or a hub name such as Qwen/Qwen2-7B-Instruct.")
+
+    def download() -> str:
+        snapshot = _snapshots[name] if weights and name in _snapshots else _open_snapshot(name)
+        _download(snapshot, files, weights)
+        return json.dumps(snapshot)
+
     with activity.unhurried():
-        return Path(once_per_node(json.dumps([name, files, weights]), partial(_download, name, files, weights)))
+        _snapshots[name] = Snapshot(*json.loads(once_per_node(json.dumps([name, files, weights]), download)))
+    return Path(_snapshots[name].folder)
 
 
 def list_weight_files(folder: Path, single_file: str = SINGLE_FILE) -> list[str]:
@@ -60,37 +88,91 @@ def list_weight_files(folder: Path, single_file: str = SINGLE_FILE) -> list[str]
     index = folder / f"{single_file}.index.json"
     if (folder / single_file).exists() or not index.exists():
         return [single_file]
-    return sorted(set(read_json(index)["weight_map"].values()))
+    match read_json(index):
+        case {"weight_map": dict(shards)} if all(isinstance(shard, str) for shard in shards.values()):
+            return sorted(set(shards.values()))
+    raise UserError(f"{index.name} has no weight_map from tensors to files. Mend it, or download it again.")
 
 
-def _download(name: str, files: Sequence[str], weights: Sequence[str]) -> str:
-    """Fetch a model's files into the hub's cache, all from one commit, and return their folder."""
+def _open_snapshot(name: str) -> Snapshot:
+    """Fetch a model's config from its newest commit. If the hub does not serve it, take the cached one."""
     try:
-        folder = Path(hf_hub_download(name, "config.json")).parent
+        cached = try_to_load_from_cache(name, _CONFIG)
+        if isinstance(cached, str) and not _is_on_hub(name):
+            return Snapshot(name, str(Path(cached).parent), online=False)
+        return Snapshot(name, str(Path(hf_hub_download(name, _CONFIG)).parent), online=True)
     except Exception as error:  # the hub's client has no common base for its errors
-        raise UserError(f"not a folder, and the hub did not serve it ({first_line(error)}). Check the name.") from None
-    fetch = partial(_fetch_if_present, name, folder)
+        reason = first_line(_root_cause(error))
+        raise UserError(f"not a folder, and the hub did not serve it ({reason}). {_advice(error)}") from None
+
+
+def _is_on_hub(name: str) -> bool:
+    """Return whether the hub can be reached, and lets this user have the model. One that is only busy counts."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, _CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        if _is_busy(error):
+            return True
+        if not isinstance(error, OfflineModeIsEnabled):
+            log.warning("The hub did not serve %s (%s), so only its cached files are used.", name, first_line(error))
+        return False
+    return True
+
+
+def _download(snapshot: Snapshot, files: Sequence[str], weights: Sequence[str]) -> None:
+    """Fetch those of `files` that a model has, and the first of `weights` that it has."""
+    fetch = partial(_fetch_if_present, snapshot)
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(fetch, files))
         for single_file in weights:
             if fetch(single_file) or fetch(f"{single_file}.index.json"):
-                list(pool.map(fetch, list_weight_files(folder, single_file)))
+                list(pool.map(fetch, list_weight_files(Path(snapshot.folder), single_file)))
                 break
-    return str(folder)
 
 
-def _fetch_if_present(name: str, folder: Path, file: str) -> bool:
-    """Fetch one file into the cache's `folder`, which is named after its commit. Return whether the model has it."""
-    if try_to_load_from_cache(name, file, revision=folder.name) is None:  # neither there, nor known not to exist
+def _fetch_if_present(snapshot: Snapshot, file: str) -> bool:
+    """Fetch one file into a snapshot's folder, and return whether the model has it."""
+    folder = Path(snapshot.folder)
+    is_known = try_to_load_from_cache(snapshot.name, file, revision=folder.name) is not None  # or known to be absent
+    if snapshot.online and not is_known:
         try:
-            hf_hub_download(name, file, revision=folder.name)
+            hf_hub_download(snapshot.name, file, revision=folder.name)
         except Exception as error:
-            # Offline, the cache is all there is. But a hub that is busy or broken has not said that the file is absent.
-            response = getattr(error.__cause__, "response", None)
-            if not isinstance(error, EntryNotFoundError) or getattr(response, "status_code", 404) not in (403, 404):
-                reason = first_line(error.__cause__ or error)
-                raise UserError(f"{file} cannot be downloaded ({reason}). Try again, or give a local folder.") from None
+            # A hub that is busy, broken or gone has not said that the file is absent. Some mirrors say so with 403.
+            if not isinstance(error, EntryNotFoundError) or _status(error) not in (403, 404):
+                reason = first_line(_root_cause(error))
+                raise UserError(f"{file} cannot be downloaded ({reason}). {_advice(error)}") from None
     return (folder / file).exists()
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Return what went wrong on the network, which the hub's client reports as a file that is not in the cache."""
+    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+        return error.__cause__
+    return error
+
+
+def _status(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error of the hub's client, or None if the hub did not answer."""
+    return getattr(getattr(_root_cause(error), "response", None), "status_code", None)
+
+
+def _is_busy(error: BaseException) -> bool:
+    status = _status(error)
+    return status is not None and (status == 429 or status >= 500)
+
+
+def _advice(error: BaseException) -> str:
+    """Return the way out of an error of the hub's client."""
+    if isinstance(error, GatedRepoError):
+        return "Accept its terms on the hub, and log in with `hf auth login` or HF_TOKEN."
+    if _is_busy(error):
+        return "Try again later; or, if the model is cached, set HF_HUB_OFFLINE=1."
+    if _status(error) is not None or isinstance(error, HFValidationError):
+        return "Check the name and, for a private model, HF_TOKEN."
+    if isinstance(_root_cause(error), OfflineModeIsEnabled):
+        return "Check the name, and download it first or unset HF_HUB_OFFLINE."
+    return "Check the name, the network and the room in the hub's cache, or give a local folder."
 
 
 def read_json(path: Path) -> dict[str, Any]:

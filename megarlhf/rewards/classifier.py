@@ -15,7 +15,7 @@ from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 
 _BATCH_TOKENS = 8192
-_SENTENCEPIECE_FILES = ("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model")
+_OTHER_VOCABULARY_FILES = ("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "bpe.codes")
 
 
 class ClassifierScorer:
@@ -26,7 +26,7 @@ class ClassifierScorer:
         self._model.to(self._home)
 
     def _load(self, path: str, label: str | None, dtype: torch.dtype) -> None:
-        folder = find_folder(path, [*TOKENIZER_FILES, *_SENTENCEPIECE_FILES])
+        folder = find_folder(path, [*TOKENIZER_FILES, *_OTHER_VOCABULARY_FILES])
         read_json(folder / "config.json")
         self._tokenizer = load_tokenizer(folder)
         if self._tokenizer is None:

@@ -1,0 +1,69 @@
+"""A Hugging Face hub on loopback that serves folders by file name and, like some mirrors, has no listings."""
+
+import hashlib
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+DROP = "drop the connection"
+
+
+class MockHub(ThreadingHTTPServer):
+    """A context that serves. `faults` maps a file's name, or "*", to the HTTP status that it gets, or to `DROP`."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits = {}  # by a repository's name and a revision, the commit's hash and folder
+        self.faults = {}
+        self.requests = []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def publish(self, name, folder):
+        """Make a folder the newest commit of a repository."""
+        commit = hashlib.sha1(str(folder).encode()).hexdigest()
+        self.commits[name, "main"] = self.commits[name, commit] = commit, folder
+
+    def downloads(self):
+        """Return the names of the files that were sent, sorted."""
+        return sorted(path.rpartition("/")[2] for method, path in self.requests if method == "GET")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path))
+        found = re.fullmatch(r"/(.+)/resolve/([^/]+)/(.+)", self.path)
+        if not found:
+            return self._answer(404)
+        name, revision, file = found.groups()
+        if fault := self.server.faults.get(file) or self.server.faults.get("*"):
+            return None if fault == DROP else self._answer(fault)
+        if (name, revision) not in self.server.commits:
+            return self._answer(401, {"X-Error-Code": "RepoNotFound"})
+        commit, folder = self.server.commits[name, revision]
+        if not (folder / file).is_file():
+            return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        body = (folder / file).read_bytes()
+        self._answer(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)
+
+    do_HEAD = do_GET
+
+    def _answer(self, status, headers=(), body=b""):
+        self.send_response(status)
+        for name, value in dict(headers, **{"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
