@@ -64,14 +64,14 @@ def test_a_signal_to_the_script_pauses_without_a_requeue(tmp_path):
     assert "Paused by the STOP file" in log and os.listdir(folder / "checkpoints") == ["step_2"], log
 
 
-def test_the_container_script_passes_pyxis_its_options(unbroken, tmp_path):
-    """There is no Pyxis here: a wrapper notes its options and drops them, and the job runs in our environment."""
-    (tmp_path / "srun").write_text(
-        '#!/bin/bash\nfor one; do if [[ $one == --container-* ]]; then echo "$one"; else rest+=("$one"); fi; done\n'
-        f'exec {shutil.which("srun")} "${{rest[@]}}"\n'
-    )
-    (tmp_path / "srun").chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "IMAGE": "image.sqsh", "VENV": sys.prefix}
-    log, folder = sbatch(tmp_path, "container", *trouble("raise", step=99), **env)
-    assert "--container-image=image.sqsh" in log and f"--container-workdir={tmp_path}" in log
-    checks.assert_identical_folders(folder, unbroken)
+def test_the_container_script_trains_in_a_read_only_root_with_only_its_mounts(unbroken, tmp_path):
+    """There is no Pyxis here: a wrapper of srun stands in for it, and the job runs in our environment."""
+    for name in ("bin", "home", "project", "tmp"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "bin/srun").symlink_to(ROOT / "tests/slurm/pyxis.sh")
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "SRUN": shutil.which("srun"), "HOST_FOLDER": str(tmp_path)}
+    env |= {"HOME": f"{tmp_path}/home", "TMPDIR": f"{tmp_path}/tmp", "IMAGE": "image.sqsh", "VENV": sys.prefix}
+    settings = *trouble("raise", step=99), f"trainer.output_dir={tmp_path}/scratch/run"
+    log, _ = sbatch(tmp_path / "project", "container", *settings, **env)
+    assert "--container-image=image.sqsh" in log and f"--container-workdir={tmp_path}/project" in log
+    checks.assert_identical_folders(tmp_path / "scratch/run", unbroken)

@@ -17,22 +17,33 @@ set -euo pipefail
 script=$(scontrol show job "$SLURM_JOB_ID" | grep -m1 -oP '^\s*Command=\K.*?\.sbatch(?= |$)')
 # shellcheck source=launch/slurm/job.sh
 source "$(dirname "$script")/job.sh"
+# shellcheck source=launch/slurm/mounts.sh
+source "$checkout/launch/slurm/mounts.sh"
 
+image=${IMAGE:?Set IMAGE to a release with PyTorch 2.11 or later, or to its .sqsh file}
+if [[ -f $image ]]; then image=$(realpath -- "$image"); fi  # Pyxis would look a bare file name up in a registry
+venv=$(realpath --canonicalize-missing --no-symlinks -- "${VENV:-$checkout/.venv-container}")
+
+# A mount's source must exist on every node, and some of these folders may be on a node's own disk.
+mapfile -t writable < <(writable_folders "$(output_folder "$@")" "$@")
+mounts=$({ printf '%s\n' "$checkout" "$PWD" "$venv" "${writable[@]}"; existing_paths "$@"; } | container_mounts)
+srun --ntasks-per-node=1 mkdir -p "$venv" "${writable[@]}"
+
+# What follows the options starts each command. Enroot may have moved HOME to /root, where the caches are not mounted.
 srun_options=(
-  --container-image="${IMAGE:?Set IMAGE to a release with PyTorch 2.11 or later, or to its .sqsh file}"
-  --container-mounts="$checkout:$checkout,$PWD:$PWD${MOUNTS:+,$MOUNTS}"
+  --container-image="$image"
+  --container-mounts="$mounts${MOUNTS:+,$MOUNTS}"
   --container-workdir="$PWD"
+  env HOME="$HOME" PYTHONNOUSERSITE=1
 )
 
-# Once: an environment that adds our packages to the image's. The image's pins are dropped, but for its own PyTorch.
-venv=${VENV:-$checkout/.venv-container}
 if [[ ! -e $venv/.installed ]]; then
-  # shellcheck disable=SC2016  # for the shell in the container
-  srun --nodes=1 --ntasks=1 "${srun_options[@]}" bash -ec '
-    python3 -m venv --system-site-packages "$0"
-    python3 -m pip list --format=freeze | grep "^torch==" > "$0/constraints.txt"
-    PIP_CONSTRAINT=$0/constraints.txt "$0/bin/python" -m pip install --quiet --editable "$1"
-    touch "$0/.installed"' "$venv" "$checkout"
+  srun --nodes=1 --ntasks=1 "${srun_options[@]}" python3 "$checkout/launch/slurm/set_up_container.py" "$venv" \
+    --image="$image" --hide="${HIDE_MODULES:-}"
+fi
+if [[ -s $venv/.installed && $(< "$venv/.installed") != "$image" ]]; then
+  echo "megarlhf: error: $venv was set up in $(< "$venv/.installed"). Remove it, or choose another VENV." >&2
+  exit 2
 fi
 
 PYTHON=$venv/bin/python train "$@"

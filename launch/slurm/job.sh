@@ -4,13 +4,27 @@
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 srun_options=()
+default_output=outputs/slurm-$SLURM_JOB_ID  # a requeued job keeps its id, and so finds its checkpoints
+
+# Prints the path that a setting such as key='~/my run' gives.
+path_in() {
+  local path=${1#*=}
+  if [[ $path == \'*\' || $path == \"*\" ]]; then path=${path:1:-1}; fi
+  echo "${path/#\~/$HOME}"
+}
+
+# Prints the folder of a run with these settings.
+output_folder() {
+  local output=$default_output setting
+  for setting in "$@"; do
+    if [[ $setting =~ ^\+*trainer\.output_dir= ]]; then output=$(path_in "$setting"); fi
+  done
+  echo "$output"
+}
 
 train() {
-  local output=outputs/slurm-$SLURM_JOB_ID setting  # a requeued job keeps its id, and so finds its checkpoints
-  for setting in "$@"; do
-    if [[ $setting == trainer.output_dir=* ]]; then output=${setting#*=}; fi
-  done
-  output=${output/#\~/$HOME}
+  local output
+  output=$(output_folder "$@")
   mkdir -p "$output"
   rm -f "$output/STOP"
 
@@ -23,12 +37,16 @@ train() {
   trap 'out_of_time=1; touch "$output/STOP"; echo "megarlhf: time is short; the run saves after this step"' USR1
   trap 'touch "$output/STOP"' TERM
 
+  # SLURM gives a job the soft limits of the shell that submitted it. The first node's torchrun holds two sockets for
+  # each rank, and InfiniBand locks memory.
   # shellcheck disable=SC2016  # each node fills in its own number
+  local on_each_node='ulimit -S -n hard; ulimit -S -l hard
+    exec "$0" -m torch.distributed.run --node-rank="$SLURM_NODEID" "$@"'
   srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --kill-on-bad-exit=1 \
-    "${srun_options[@]}" bash -c 'exec "$0" -m torch.distributed.run --node-rank="$SLURM_NODEID" "$@"' \
+    "${srun_options[@]}" bash -c "$on_each_node" \
     "${PYTHON:-python3}" --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
     --master-addr="$address" --master-port="$port" --max-restarts="${MAX_RESTARTS:-3}" \
-    "$checkout/launch/train.py" "$@" "trainer.output_dir=$output" &
+    "$checkout/launch/train.py" "trainer.output_dir=$default_output" "$@" &
   local step=$! status=0
   while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done  # a signal ends `wait` early
   wait "$step" || status=$?
