@@ -54,7 +54,8 @@ def test_ranks_and_their_torchrun_hold_more_connections_than_the_soft_limit():
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
     try:
         wrapper = "sh", "-c", '"$0" -c "$1"; exit', sys.executable, MANY_CONNECTIONS
-        status, output = torchrun(2, "--no-python", *wrapper, timeout=60)
+        without_dns = {"RES_OPTIONS": "attempts:0"}  # torchrun would look up the name of each connection's peer
+        status, output = torchrun(2, "--no-python", *wrapper, timeout=60, env=without_dns)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert status == 0 and "connected: 300" in output, output
