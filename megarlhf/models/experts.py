@@ -142,12 +142,13 @@ class Mixture(nn.Module):
         chosen, weights = self.router(hidden, self._route)
         order = chosen.flatten().argsort(stable=True)
         counts = _count(chosen, self._ranks * self.experts.count)
-        rows = hidden[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1).index_select(0, order)
+        copies = hidden[:, None].expand(-1, chosen.shape[1], -1)
         work = self._exchange if self._ranks > 1 else self.experts
-        outputs = work(rows, weights.flatten()[order], counts)
+        outputs = work(copies.flatten(0, 1).index_select(0, order), weights.flatten()[order], counts)
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
 
     def _exchange(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """Run rows on the ranks of their experts. Each copy of them replaces the last, since they are the peak."""
         group, all_to_all = self._mesh.experts, tensor_parallel.all_to_all
         leaving = counts.view(self._ranks, -1)
         arriving = all_to_all(group, leaving)
@@ -155,8 +156,10 @@ class Mixture(nn.Module):
         rows, weights = all_to_all(group, rows, received, sent), all_to_all(group, weights, received, sent)
         experts = torch.arange(self.experts.count, device=rows.device).repeat(self._ranks)
         order = experts.repeat_interleave(arriving.flatten(), output_size=len(rows)).argsort(stable=True)
-        outputs = self.experts(rows.index_select(0, order), weights[order], arriving.sum(0))
-        return all_to_all(group, outputs.index_select(0, order.argsort()), sent, received)
+        rows = rows.index_select(0, order)
+        rows = self.experts(rows, weights[order], arriving.sum(0))
+        rows = rows.index_select(0, order.argsort())
+        return all_to_all(group, rows, sent, received)
 
     def _gather_tokens(self, hidden: Tensor) -> Tensor:
         """In generation every rank sees all tokens, and adds its experts' part. No size depends on the routing."""

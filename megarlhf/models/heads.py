@@ -61,6 +61,7 @@ class _LogProbs(torch.autograd.Function):
         for rows in vocab.chunks(hidden):
             products = project(hidden[rows], weight)[:, : vocab.size]
             stats[:, rows] = _statistics(products, local[rows], temperature, entropy)
+            del products  # before the next chunk's are made
         chosen *= mine
 
         top, mass, weighted, chosen = vocab.mesh.gather_shards(stats).unbind(1)
@@ -85,6 +86,7 @@ class _LogProbs(torch.autograd.Function):
             by_logit[:, vocab.size :] = 0
             grad_hidden[rows] = project(by_logit, weight.T)
             grad_weight += project(by_logit.T, hidden[rows].T)
+            del by_logit
         return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None
 
 

@@ -60,7 +60,8 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        # For a norm of the keys, a view would keep all of the layer's QKV product alive until backward.
+        return F.rms_norm(hidden.contiguous(), self.weight.shape, self.weight, self.eps)
 
 
 def suits_transformer_engine(model: Architecture) -> bool:
