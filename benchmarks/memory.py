@@ -59,7 +59,7 @@ def activations(family: str, recompute: bool) -> str:
         (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
     )
     measured = max(accumulate(size for _, size in changes))
-    estimate = working_bytes(actor.weight_map, Layout(), 0, Pass(2048, 1, 4, "cpu", True, recompute))
+    estimate = working_bytes(actor.weight_map, Layout(), 0, Pass(2048, 2 * 4 * 193, 1, 4, "cpu", True, recompute))
     return f"estimate {estimate / MIB:.0f} MiB, measured {measured / MIB:.0f} MiB ({estimate / measured:.2f})"
 
 

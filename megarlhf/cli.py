@@ -22,7 +22,7 @@ log = logging.getLogger("megarlhf")
 _WITH_SETTINGS = {
     "train": "train a model",
     "check-data": "show how the data files would be read",
-    "plan": "estimate a run's memory from config.json alone, and list the layouts that fit",
+    "plan": "estimate a run's memory without its weights, and list the layouts that fit",
 }
 _MOST_GPUS = 16384
 _FROM_VERL = "--from-verl"

@@ -6,7 +6,7 @@ receiver's own copy of the model. So sender and receiver each work out their par
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from megarlhf.models.pieces import Box, Piece, overlap, volume
@@ -37,6 +37,7 @@ class Holders:
     def __init__(self, weight_map: WeightMap, layout: Layout, places: list[Place]) -> None:
         self.weight_map, self.layout, self.places = weight_map, layout, places
         self.rules = cache(lambda stage: weight_map.rules(layout, stage))
+        self.count_alike = cache(lambda stage: weight_map.count_alike(layout, stage))
 
     def moves(self, sender: int, receiver: int, wanted: Wanted) -> list[Move]:
         place, other = self.places[sender], self.places[receiver]
@@ -66,8 +67,46 @@ class Holders:
         """What a rank would receive to hold the whole model."""
         weights = self.weight_map
         whole = weights.elements * itemsize + (4 - itemsize) * sum(weights.tensors[name][0] for name in weights.frozen)
-        held = weights.pieces(self.layout, self.places[rank])
-        return whole - sum(self.size(piece.tensor, piece.box, itemsize) for piece in held)
+        return whole - self.count_bytes(rank, itemsize)
+
+    def count_bytes(self, rank: int, itemsize: int, also_in: tuple[Layout, Place] | None = None) -> int:
+        """Return the bytes that a rank holds, or those of them that a place in another layout holds too.
+
+        It works through each kind of parameter once, so that a plan for thousands of ranks takes seconds.
+        """
+        place, total = self.places[rank], 0
+        for rule, count in self.count_alike(place.stage).items():
+            elements = _count_elements(rule, _Slice.of(rule, self.layout, place), also_in and _Slice.of(rule, *also_in))
+            total += count * elements * (4 if rule.frozen else itemsize)
+        return total
+
+
+class _Slice(NamedTuple):
+    """A layout, and a place with only the coordinates that decide what it holds of some rule."""
+
+    layout: Layout
+    place: Place
+
+    @classmethod
+    def of(cls, rule: Rule, layout: Layout, place: Place) -> "_Slice":
+        shard, expert = (0, place.expert) if rule.experts else (place.shard, 0)
+        return cls(layout, Place(shard, 0, 0, 0, expert, place.copy if layout.fsdp else 0, place.parts))
+
+
+@lru_cache(4096)
+def _count_elements(rule: Rule, held: _Slice, other: _Slice | None) -> int:
+    """Return the elements of a rule's tensors that lie in one slice, or in both of two."""
+    pieces = rule.pieces(*held)
+    if other is None:
+        return sum(volume(piece.box) for piece in pieces)
+    others = _pieces_by_tensor(rule, other)
+    boxes = (overlap(piece.box, wanted.box) for piece in pieces for wanted in others.get(piece.tensor, ()))
+    return sum(volume(box) for box in boxes if box)
+
+
+@lru_cache(4096)
+def _pieces_by_tensor(rule: Rule, held: _Slice) -> Wanted:
+    return by_tensor(rule.pieces(*held))
 
 
 class Resharding:
@@ -77,7 +116,7 @@ class Resharding:
         self.holders, self.layout = holders, generation
         self.places = holders.layout.places_for_generation(generation, len(holders.places))
         self._all = cache(lambda place: by_tensor(holders.weight_map.pieces(generation, place)))
-        self._bytes = cache(self._count_bytes)
+        self._generating = Holders(holders.weight_map, generation, self.places)
 
     def needed(self, rank: int) -> Wanted:
         """All that a rank generates with."""
@@ -92,13 +131,9 @@ class Resharding:
         return [r for r in rules if (same_experts if r.experts else same_slice) and r.parameter != second_copy]
 
     def received_bytes(self, rank: int, itemsize: int) -> int:
-        needed, size = self.needed(rank), self.holders.size
-        own = sum(size(move.held.tensor, move.box, itemsize) for move in self.holders.moves(rank, rank, needed))
-        return self._bytes(self._kind(rank), itemsize) - own
+        """What a rank needs for generation and does not hold."""
+        held_already = self.holders.count_bytes(rank, itemsize, also_in=(self.layout, self.places[rank]))
+        return self._generating.count_bytes(rank, itemsize) - held_already
 
     def _kind(self, rank: int) -> Place:
         return self.places[rank]._replace(replica=0, copy=0)
-
-    def _count_bytes(self, place: Place, itemsize: int) -> int:
-        size = self.holders.size
-        return sum(size(piece.tensor, piece.box, itemsize) for some in self._all(place).values() for piece in some)

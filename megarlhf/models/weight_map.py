@@ -7,7 +7,8 @@ live keys and values would put out their mean, and start to learn.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -40,6 +41,12 @@ class Rule:
     experts: bool = False  # a unit is an expert's whole tensors, and they go to the ranks of TP and EP
     aligned: bool = False  # a unit is one row or column, and a rank's share of them is padded for the tensor cores
     frozen: bool = False  # it has no gradient, is fp32 in any model, and is never cut
+
+    @property
+    def kind(self) -> Hashable:
+        """All that decides how it is cut. Rules of one kind differ only in their names and their layer."""
+        shapes = tuple(self.tensors.values())
+        return shapes, self.units, self.dim, self.interleaved, self.experts, self.aligned, self.frozen
 
     def shape(self, layout: Layout) -> Shape:
         """Of the parameter that a rank computes with."""
@@ -89,10 +96,11 @@ class Rule:
     def _of_experts(self, layout: Layout, place: Place) -> Iterator[Piece]:
         assert self.units
         room = share(self.units, layout.tp * layout.ep) * len(self.tensors) // self.units
-        for at, (name, shape) in enumerate(
-            islice(self.tensors.items(), place.expert * room, (place.expert + 1) * room)
-        ):
-            yield Piece(name, tuple(map(range, shape)), self.parameter, (at * shape[0], 0))
+        rows = self.kept(layout, place)[0]
+        own = islice(self.tensors.items(), place.expert * room, (place.expert + 1) * room)
+        for at, (name, shape) in enumerate(own):
+            if rows.start < (at + 1) * shape[0] and at * shape[0] < rows.stop:  # under FSDP, most are other ranks'
+                yield Piece(name, tuple(map(range, shape)), self.parameter, (at * shape[0], 0))
 
 
 def canonical(parameter: str) -> str:
@@ -120,6 +128,15 @@ class WeightMap:
         if self.tied and layout.pp == 1:  # the head is the embedding itself, not a second copy
             return [rule for rule in rules if rule.parameter != "output_layer.weight"]
         return rules
+
+    def count_alike(self, layout: Layout, stage: int) -> Counter[Rule]:
+        """Return how often a stage has each kind of parameter. The model's first rule of a kind stands for it."""
+        return Counter(self._first_alike[rule] for rule in self.rules(layout, stage))
+
+    @cached_property
+    def _first_alike(self) -> dict[Rule, Rule]:
+        firsts: dict[Hashable, Rule] = {}
+        return {rule: firsts.setdefault(rule.kind, rule) for rule in self._rules}
 
     def pieces(self, layout: Layout, place: Place) -> list[Piece]:
         """All that one rank holds."""

@@ -6,13 +6,14 @@ from typing import NamedTuple
 from megarlhf.models.architecture import Architecture
 from megarlhf.models.limits import CHUNK_LOGITS
 from megarlhf.models.weight_map import WeightMap
-from megarlhf.parallel.layout import Layout, share
+from megarlhf.parallel.layout import Layout, aligned_share, share
 
 _IMBALANCE = 1.25  # the busiest rank's experts, over the mean
 
 
 class Pass(NamedTuple):
     tokens: int  # of a row, on one rank of CP
+    outputs: int  # those of them that go through the head
     rows: int  # of a replica
     itemsize: int
     device: str  # on `cuda` the fast paths are assumed, which keep less
@@ -20,44 +21,84 @@ class Pass(NamedTuple):
     recompute: bool = False
 
 
+class _Layer(NamedTuple):
+    """One layer's bytes for one row."""
+
+    kept: float  # from forward to backward
+    temporary: float  # on top of that, at the peak of its backward
+
+
 @cache
 def working_bytes(weights: WeightMap, layout: Layout, stage: int, work: Pass) -> int:
-    model, tokens, itemsize = weights.architecture, work.tokens, work.itemsize
-    stream = model.hidden * itemsize / (layout.tp if layout.sequence_parallel else 1)
-    costs = {sparse: _layer(model, layout, work, stream, sparse) for sparse in (False, True)}
-    layers = [costs[layer in model.expert_layers] for layer in layout.layers(model.layers, stage)]
-    held, passing = 0.0, max(layers) * tokens
-    if work.learns:
-        # Runs of layers that have gone forward and wait for their backward, by Megatron's schedules.
-        later = layout.pp - stage - 1
-        waiting = 1 + (2 * later + (layout.vpp - 1) * layout.pp if layout.vpp > 1 else later)
-        rows = min(waiting / layout.vpp, work.rows)
-        held = rows * tokens * (stream * len(layers) if work.recompute else sum(layers))
-        passing *= 1.3 if work.recompute else 0.3  # a layer's gradients, and the layer itself if it is redone
-    table = share(model.embedding_rows, layout.tp)
+    """Return the peak of a pass on one stage, above the role's weights, gradients and optimizer."""
+    model = weights.architecture
+    kinds = {sparse: _estimate_layer(model, layout, work, sparse) for sparse in (False, True)}
+    layers = [kinds[layer in model.expert_layers] for layer in layout.layers(model.layers, stage)]
+    if not work.learns:
+        held, passing = 0.0, max(layer.kept for layer in layers)
+    elif work.recompute:
+        held = _rows_in_flight(layout, stage, work) * len(layers) * _stream_bytes(model, layout, work)
+        passing = max(layer.kept + layer.temporary for layer in layers)
+    else:
+        held = _rows_in_flight(layout, stage, work) * sum(layer.kept for layer in layers)
+        passing = max(layer.temporary for layer in layers)
     if stage == layout.pp - 1:
-        head = 2 * tokens * model.hidden * itemsize
-        if not weights.scalar_head:  # a chunk's products, in fp32 too; and the gradient of the head's weight
-            head += min(tokens * table, CHUNK_LOGITS[work.device]) * (4 + itemsize)
-            head += work.learns * table * model.hidden * (4 + itemsize)
-        passing = max(passing, head)
-    return int(held + max(passing, (work.learns and stage == 0) * table * model.hidden * itemsize))
+        passing = max(passing, _head_bytes(weights, layout, work))
+    if stage == 0 and work.learns:  # the embedding's gradient
+        passing = max(passing, aligned_share(model.embedding_rows, layout.tp) * model.hidden * work.itemsize)
+    return int(held + passing)
 
 
-def _layer(model: Architecture, layout: Layout, work: Pass, stream: float, sparse: bool) -> float:
-    """Bytes a token."""
-    # How many times its own width each keeps: a norm with what follows it; SwiGLU with the product after it; queries
-    # and mixed values; and keys and values, which are copied for each response, or for each tile of queries.
-    norm, swiglu, queries, keys = (2, 3, 2, 4) if work.device == "cuda" else (3, 5, 3, 11)
-    tp, kv_heads = layout.tp, share(model.kv_heads, layout.tp)
-    heads = kv_heads * model.heads // model.kv_heads
-    widths: float = (
-        queries * heads + keys * kv_heads + model.qk_norm * (norm - 1) * (heads + kv_heads)
-    ) * model.head_dim
-    if latent := model.latent:
-        widths += norm * (latent.rank + (latent.query_rank or 0)) / tp + heads * latent.value_dim
+def _rows_in_flight(layout: Layout, stage: int, work: Pass) -> float:
+    """Return how many rows have gone forward through a stage and wait for their backward, by Megatron's schedules."""
+    later = layout.pp - stage - 1
+    runs = 1 + (2 * later + (layout.vpp - 1) * layout.pp if layout.vpp > 1 else later)
+    return min(runs / layout.vpp, work.rows)
+
+
+def _stream_bytes(model: Architecture, layout: Layout, work: Pass) -> float:
+    """Return the size of a row's residual stream."""
+    return work.tokens * model.hidden * work.itemsize / (layout.tp if layout.sequence_parallel else 1)
+
+
+def _head_bytes(weights: WeightMap, layout: Layout, work: Pass) -> float:
+    model, itemsize = weights.architecture, work.itemsize
+    hidden_states = (work.tokens + work.outputs) * model.hidden * itemsize
+    if weights.scalar_head:
+        return hidden_states
+    table = aligned_share(model.embedding_rows, layout.tp)
+    logits, weight = min(work.outputs * table, CHUNK_LOGITS[work.device]), table * model.hidden
+    products = logits * itemsize
+    softmax = products * work.learns if work.device == "cuda" else 4 * logits  # fused, it writes only the gradient
+    if not work.learns:
+        return hidden_states + products + softmax
+    return hidden_states + 4 * weight + products + max(softmax, weight * itemsize)  # the chunks' sum is in fp32
+
+
+def _estimate_layer(model: Architecture, layout: Layout, work: Pass, sparse: bool) -> _Layer:
+    # How many times its own width each keeps: a norm with what follows it, and SwiGLU with the product after it.
+    norm, swiglu = (2, 3) if work.device == "cuda" else (3, 5)
+    tp, stream, column = layout.tp, _stream_bytes(model, layout, work), work.tokens * work.itemsize
+    kept = 2 * norm * stream + _attention_width(model, tp, norm) * column
     if not (sparse and (experts := model.experts)):
-        return 2 * norm * stream + (widths + swiglu * share(model.ffn, tp)) * work.itemsize
-    routed = experts.active * (model.hidden + swiglu * experts.ffn) / tp * (_IMBALANCE if tp * layout.ep > 1 else 1)
-    router = 4 * (model.hidden + experts.count) / tp
-    return 2 * norm * stream + router + (widths + routed + swiglu * share(experts.shared_ffn, tp)) * work.itemsize
+        ffn = aligned_share(model.ffn, tp)
+        return _Layer(kept + swiglu * ffn * column, 2 * stream + 2 * ffn * column)
+    ranks = tp * layout.ep
+    routed_column = experts.active * column / tp * (_IMBALANCE if ranks > 1 else 1)
+    router = work.tokens * 4 * (model.hidden + experts.count) / tp
+    kept += router + (model.hidden + swiglu * experts.ffn) * routed_column
+    kept += swiglu * aligned_share(experts.shared_ffn, tp) * column
+    # Backward passes through two copies of the routed rows, then SwiGLU, and then the gradients of the weights.
+    down = share(experts.count, ranks) * model.hidden * experts.ffn * work.itemsize
+    temporary = max(2 * model.hidden * routed_column, 2 * experts.ffn * routed_column + down, 3 * down)
+    return _Layer(kept, 2 * stream + temporary)
+
+
+def _attention_width(model: Architecture, tp: int, norm: int) -> float:
+    """Return the numbers that attention keeps for a token: queries, keys, values, its output, and its norms' inputs."""
+    kv_heads = share(model.kv_heads, tp)
+    heads = kv_heads * model.heads // model.kv_heads
+    width: float = (2 + model.qk_norm * (norm - 1)) * (heads + kv_heads) * model.head_dim
+    if latent := model.latent:
+        width += norm * (latent.rank + (latent.query_rank or 0)) / tp + heads * latent.value_dim
+    return width

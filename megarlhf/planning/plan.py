@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from megarlhf.config.schema import Config, RoleConfig, TrainedConfig
 from megarlhf.models.limits import BUCKET_BYTES
 from megarlhf.models.moves import Holders, Resharding
 from megarlhf.models.weight_map import WeightMap
-from megarlhf.parallel.layout import Layout, Place
+from megarlhf.parallel.layout import Layout, Place, share
 from megarlhf.planning.activations import Pass, working_bytes
+from megarlhf.planning.lengths import Lengths
 from megarlhf.planning.placement import REWARD, check_none_idle, generation_layout, place
 from megarlhf.planning.state import State, state
 from megarlhf.rollout.scheduler import PAGE, pages_for
@@ -45,6 +46,14 @@ class Peak(NamedTuple):
     state: float  # the part that is exact: weights, gradients and optimizers
 
 
+class HostBytes(NamedTuple):
+    """What an offloaded role has in host memory, on one rank."""
+
+    pinned: float = 0
+    pinned_gradients: float = 0  # only during an update, so the rank's roles use the same blocks in turn
+    unpinned: float = 0
+
+
 @dataclass(frozen=True)
 class RolePlan:
     weights: WeightMap
@@ -54,17 +63,34 @@ class RolePlan:
     itemsize: int
     device: str
     offload: bool
-    batch_tokens: float  # the most that a pass can have, on all replicas together
+    prompts: int  # in one pass, on all replicas together
+    lengths: Lengths
 
     @property
     def trained(self) -> bool:
         return isinstance(self.settings, TrainedConfig)
 
     @property
+    def batch_tokens(self) -> int:
+        """The most that a pass can have, on all replicas together."""
+        return self.prompts * self.lengths.group_tokens
+
+    @property
     def rows(self) -> int:
         """That a replica runs in one pass."""
         each = self.batch_tokens / self.layout.replicas(len(self.ranks)) / self.layout.cp
-        return max(math.ceil(each / self.settings.ppo_max_token_len_per_gpu), self.layout.pp)
+        return max(math.ceil(each / self.settings.ppo_max_token_len_per_gpu), self._least_rows)
+
+    @property
+    def row_tokens(self) -> int:
+        """The most that a row can have on one rank of CP. A small batch does not fill its rows."""
+        groups = share(self.prompts, self.layout.replicas(len(self.ranks)) * self._least_rows)
+        return min(share(groups * self.lengths.group_tokens, self.layout.cp), self.settings.ppo_max_token_len_per_gpu)
+
+    @property
+    def _least_rows(self) -> int:
+        """A replica's groups are spread over a row for each stage, if there are so many."""
+        return min(self.layout.pp, self.prompts // self.layout.replicas(len(self.ranks)))
 
     @cached_property
     def states(self) -> list[State]:
@@ -74,13 +100,10 @@ class RolePlan:
         return [state(self.weights, layout, first, ranks, self.itemsize, self.trained) for first in firsts]
 
     def working(self, stage: int) -> int:
-        each = self.batch_tokens / self.layout.replicas(len(self.ranks)) / self.layout.cp
-        tokens = math.ceil(min(self.settings.ppo_max_token_len_per_gpu, each))
+        outputs = math.ceil(self.row_tokens * self.lengths.response_share)
         learning = self.trained, getattr(self.settings, "recompute", False)
-        used = working_bytes(
-            self.weights, self.layout, stage, Pass(tokens, self.rows, self.itemsize, self.device, *learning)
-        )
-        return used + self.states[stage].gathered
+        work = Pass(self.row_tokens, outputs, self.rows, self.itemsize, self.device, *learning)
+        return working_bytes(self.weights, self.layout, stage, work) + self.states[stage].gathered
 
     def waiting(self, stage: int) -> float:
         """On the device, between uses."""
@@ -89,9 +112,13 @@ class RolePlan:
     def in_use(self, stage: int) -> float:
         return 0 if self.offload and self.layout.fsdp else sum(self.states[stage][:3])
 
-    def in_host(self, stage: int) -> float:
+    def in_host(self, stage: int) -> HostBytes:
         own = self.states[stage]
-        return self.offload * (own.weights + own.optimizer + own.gradients * self.layout.fsdp)
+        if not self.offload:
+            return HostBytes()
+        if not self.layout.fsdp:
+            return HostBytes(pinned=own.weights + own.optimizer)
+        return HostBytes(own.pinned_blocks, own.pinned_blocks * self.trained, own.optimizer)
 
 
 @dataclass(frozen=True)
@@ -100,21 +127,32 @@ class Plan:
     machine: Machine
     roles: dict[str, RolePlan]  # by their keys in the settings
     generation: Layout | None
+    lengths: Lengths
 
     @classmethod
-    def of(cls, config: Config, models: Mapping[str, WeightMap], machine: Machine, itemsize: int) -> "Plan":
+    def of(
+        cls,
+        config: Config,
+        models: Mapping[str, WeightMap],
+        machine: Machine,
+        itemsize: int,
+        lengths: Lengths | None = None,
+    ) -> "Plan":
+        """Plan a run. Without `lengths`, every prompt and response is as long as the settings allow."""
         check_none_idle(config, machine.ranks)
-        roles, data = {}, config.data
+        roles, batch_size, lengths = {}, config.data.train_batch_size, lengths or Lengths.at_limits(config)
         for name, weights in models.items():
             settings: RoleConfig = config.get(name)
-            prompts = min(getattr(settings, "ppo_mini_batch_size", None) or math.inf, data.train_batch_size)
+            prompts = min(getattr(settings, "ppo_mini_batch_size", None) or batch_size, batch_size)
             layout, ranks = place(config, name, weights.architecture, machine.ranks)
-            tokens = max(prompts, layout.replicas(len(ranks))) * group_tokens(config)
+            prompts = max(prompts, layout.replicas(len(ranks)))
             offload = settings.offload or (name == "ref" and config.task != "ppo")
-            roles[name] = RolePlan(weights, settings, layout, ranks, itemsize, machine.device, offload, tokens)
+            roles[name] = RolePlan(
+                weights, settings, layout, ranks, itemsize, machine.device, offload, prompts, lengths
+            )
         actor = roles["actor"]
         generation = generation_layout(config, actor.weights.architecture, len(actor.ranks)) if config.samples else None
-        return cls(config, machine, roles, generation)
+        return cls(config, machine, roles, generation, lengths)
 
     def generating_at(self, layout: Layout | None) -> "Plan":
         """What is known of the other phases carries over."""
@@ -194,7 +232,7 @@ class Plan:
         """For as many of those as may run at once, at their longest."""
         data, running = self.config.data, min(self.samples, self.config.rollout.max_num_seqs)
         prompts = math.ceil(running / self.config.rollout.n)
-        return PAGE * (prompts * pages_for(data.max_prompt_length) + running * pages_for(data.max_response_length))
+        return PAGE * (prompts * pages_for(self.lengths.prompt) + running * pages_for(data.max_response_length))
 
     @property
     def phases(self) -> dict[str, Peak]:
@@ -202,7 +240,8 @@ class Plan:
             return self.passes
         actor, (moving, decoding) = self.roles["actor"], self._generating
         prefill = min(actor.settings.ppo_max_token_len_per_gpu, self.wanted_tokens)
-        working = working_bytes(actor.weights, self.generation, 0, Pass(prefill, 1, actor.itemsize, actor.device))
+        work = Pass(prefill, min(self.samples, self.config.rollout.max_num_seqs), 1, actor.itemsize, actor.device)
+        working = working_bytes(actor.weights, self.generation, 0, work)
         buffers = min(BUCKET_BYTES, 2 * (self.generation_state.weights - self.shared_bytes(0)))
         cached = min(self.cache_tokens, self.wanted_tokens) * self.token_bytes
         return {"gen": Peak(max(moving + max(buffers, 0), decoding + cached + working), moving), **self.passes}
@@ -210,16 +249,24 @@ class Plan:
     @cached_property
     def offloaded_bytes(self) -> float:
         """On the fullest node."""
+        return self._on_fullest_node(lambda roles: _pinned(roles) + sum(role.unpinned for role in roles))
+
+    @property
+    def pinned_bytes(self) -> float:
+        """The part of what is offloaded that is pinned. Saving a checkpoint adds nothing to it."""
+        return self._on_fullest_node(_pinned)
+
+    def _on_fullest_node(self, of_rank: Callable[[list[HostBytes]], float]) -> float:
         return max(
-            sum(count * self.roles[name].in_host(stage) for rank, count in node for name, stage in rank)
+            sum(count * of_rank([self.roles[name].in_host(stage) for name, stage in rank]) for rank, count in node)
             for node in self._kinds
         )
 
     @property
     def host_bytes(self) -> float:
-        """That, and every rank's copy of the step's batch."""
-        config, machine = self.config, self.machine
-        tokens = config.data.train_batch_size * responses(config) * config.data.max_response_length
+        """What is offloaded, and every rank's copy of the step's batch."""
+        machine = self.machine
+        tokens = self.config.data.train_batch_size * self.lengths.responses * self.lengths.response
         return self.offloaded_bytes + _BATCH_BYTES * tokens * min(machine.per_node, machine.ranks)
 
     def reshard_bytes(self) -> tuple[int, int]:
@@ -237,22 +284,16 @@ class Plan:
         phase, peak = max(self.phases.items(), key=lambda item: item[1])
         if peak.total > room:
             return f"{phase} needs {peak.total / GIB:.1f} GiB, and a rank has {room / GIB:.1f} to use"
-        if self.generation and self.cache_tokens < PAGE * sum(
-            map(pages_for, (data.max_prompt_length, data.max_response_length))
-        ):
+        pages = pages_for(self.lengths.prompt) + pages_for(data.max_response_length)
+        if self.generation and self.cache_tokens < PAGE * pages:
             return "the KV cache has no room for one prompt and response"
         if self.host_bytes > self.machine.host_memory:
             return f"a node needs {self.host_bytes / GIB:.0f} GiB of host memory"
         return ""
 
 
-def responses(config: Config) -> int:
-    """To a prompt. Logged data may have any number; four is assumed."""
-    return {"ppo": config.rollout.n, "sft": 1}.get(config.task, 4)
-
-
-def group_tokens(config: Config) -> int:
-    return config.data.max_prompt_length + responses(config) * config.data.max_response_length
+def _pinned(roles: list[HostBytes]) -> float:
+    return sum(role.pinned for role in roles) + max((role.pinned_gradients for role in roles), default=0)
 
 
 @cache

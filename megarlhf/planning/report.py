@@ -1,13 +1,14 @@
 """A plan in words: for `megarlhf plan`, and at the start of a run."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from megarlhf.config.schema import Config
 from megarlhf.errors import UserError
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.weight_map import ScalarHead, WeightMap
+from megarlhf.planning.lengths import Lengths, read_lengths
 from megarlhf.planning.placement import REWARD
 from megarlhf.planning.plan import GIB, Machine, Plan
 from megarlhf.planning.search import best_layouts
@@ -22,12 +23,12 @@ def print_plan(config: Config, machine: Machine) -> None:
     """If the settings' own layout is impossible, that is refused once the best ones are listed."""
     models, itemsize = open_models(config), 4 if config.model.dtype == "float32" else 2
     print(f"task={config.task} on {machine.ranks} GPUs of {machine.memory / GIB:g} GiB, {machine.per_node} in a node.")
-    plan = None
+    plan, lengths = None, _find_lengths(config)
     try:
-        plan = Plan.of(config, models, machine, itemsize)
+        plan = Plan.of(config, models, machine, itemsize, lengths)
         print("\n".join(describe(plan)))
     finally:
-        found = best_layouts(config, models, machine, itemsize)[:_SHOWN]
+        found = best_layouts(config, models, machine, itemsize, lengths)[:_SHOWN]
         if not found:
             print("\nNo layout fits. Use more GPUs, shorter sequences, or an estimator with no critic.")
         else:
@@ -38,6 +39,14 @@ def print_plan(config: Config, machine: Machine) -> None:
                 for one in found
             ]
             print("\n".join(_table([["Time", "Peak", "Host", "Add to the command"], *rows], texts=(3,))))
+
+
+def _find_lengths(config: Config) -> Lengths:
+    try:
+        return read_lengths(config)
+    except UserError as error:
+        print(f"Lengths are taken from their limits: {error}")
+        return Lengths.at_limits(config)
 
 
 def open_models(config: Config) -> dict[str, WeightMap]:
@@ -62,9 +71,9 @@ def open_models(config: Config) -> dict[str, WeightMap]:
     return models
 
 
-def announce(config: Config, models: Mapping[str, WeightMap], machine: Machine, itemsize: int) -> None:
-    """Only what is exact can make an overflow sure."""
-    plan = Plan.of(config, models, machine, itemsize)
+def announce(plan: Plan) -> None:
+    """Log a starting run's plan. Warn only if its exact part overflows, which makes a failure sure."""
+    machine = plan.machine
     log.info("%s", "\n".join(describe(plan)))
     phase, peak = max(plan.phases.items(), key=lambda item: item[1].state)
     advice = "The run will fail. `megarlhf plan` lists layouts that fit."
@@ -82,7 +91,9 @@ def announce(config: Config, models: Mapping[str, WeightMap], machine: Machine, 
 
 
 def describe(plan: Plan) -> Iterator[str]:
-    yield "Memory by estimate, in GiB on the fullest rank:"
+    prompt, response, responses = plan.lengths
+    group = f"{prompt:,} + {responses} x {response:,} tokens"
+    yield f"Memory by estimate, in GiB on the fullest rank, for a prompt and its responses of {group}:"
     rows = [["Role", "Parameters", "Ranks", "Layout", "Weights", "Gradients", "Optimizer", "Activations", "Waits in"]]
     for name, role in plan.roles.items():
         layout, stages = role.layout, range(role.layout.pp)
@@ -109,7 +120,8 @@ def describe(plan: Plan) -> Iterator[str]:
         )
         moved, gathered = _gib(received, full)
         yield f"Resharding moves {moved} GiB in all, {received / max(full, 1):.1%} of a full all-gather's {gathered}."
-    yield f"Host memory: {_gib(plan.host_bytes)[0]} GiB a node, for what is offloaded and for the step's batch."
+    host, pinned = _gib(plan.host_bytes, plan.pinned_bytes)
+    yield f"Host memory: {host} GiB a node, for what is offloaded and for the step's batch. {pinned} of it is pinned."
     spare = plan.machine.room - max(peaks.values()).total
     yield f"It does not fit: {why}." if (why := plan.shortfall()) else f"It fits, with {_gib(spare)[0]} GiB to spare."
 

@@ -10,6 +10,7 @@ from megarlhf.config.schema import Config
 from megarlhf.errors import UserError
 from megarlhf.models.weight_map import WeightMap
 from megarlhf.parallel.layout import Layout, divisors
+from megarlhf.planning.lengths import Lengths
 from megarlhf.planning.placement import ranks_of
 from megarlhf.planning.plan import Machine, Plan
 from megarlhf.planning.speed import step_seconds
@@ -25,7 +26,9 @@ class Candidate(NamedTuple):
     overrides: list[str]
 
 
-def best_layouts(config: Config, models: Mapping[str, WeightMap], machine: Machine, itemsize: int) -> list[Candidate]:
+def best_layouts(
+    config: Config, models: Mapping[str, WeightMap], machine: Machine, itemsize: int, lengths: Lengths
+) -> list[Candidate]:
     """For each training layout, its best settings for memory and for generation."""
     model, ranks = models["actor"].architecture, len(ranks_of(config, "actor", machine.ranks))
     longest, trial = config.data.max_prompt_length + config.data.max_response_length, copy.deepcopy(config)
@@ -42,7 +45,7 @@ def best_layouts(config: Config, models: Mapping[str, WeightMap], machine: Machi
         for recompute, tokens in product((False, True), limits or [most]):  # the fastest first
             chosen = parallel | {"offload": offload, "recompute": recompute, "ppo_max_token_len_per_gpu": tokens}
             overrides = _apply(chosen, trial, config, models)
-            plan = Plan.of(trial, models, machine, itemsize)
+            plan = Plan.of(trial, models, machine, itemsize, lengths)
             if not plan.generating_at(None).shortfall():
                 yield from _with_generation(plan, slices, overrides)
                 return

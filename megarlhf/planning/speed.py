@@ -1,7 +1,7 @@
 """A rough model of a step's time, to rank layouts by. Its constants are guesses for H100 nodes, never measured."""
 
 from megarlhf.parallel.layout import Layout
-from megarlhf.planning.plan import Plan, RolePlan, group_tokens
+from megarlhf.planning.plan import Plan, RolePlan
 
 _FLOPS = 450e12
 _MEMORY, _IN_NODE, _ACROSS_NODES, _TO_HOST = 2.5e12, 200e9, 40e9, 20e9  # bytes a second, for one GPU
@@ -23,7 +23,8 @@ def _bandwidth(plan: Plan, span: int) -> float:
 def _pass_seconds(plan: Plan, role: RolePlan) -> float:
     layout, model, config = role.layout, role.weights.architecture, plan.config
     own, epochs = role.states[0], getattr(role.settings, "ppo_epochs", 1)
-    tokens = config.data.train_batch_size * group_tokens(config) * epochs / layout.replicas(len(role.ranks)) / layout.cp
+    step_tokens = config.data.train_batch_size * plan.lengths.group_tokens
+    tokens = step_tokens * epochs / layout.replicas(len(role.ranks)) / layout.cp
     passes = 1 + role.trained * (2 + getattr(role.settings, "recompute", False))
     head = (not role.weights.scalar_head) * model.embedding_rows * model.hidden / role.weights.active_elements
     first, last = (len(layout.layers(model.layers, stage)) / model.layers for stage in (0, layout.pp - 1))
@@ -38,12 +39,12 @@ def _pass_seconds(plan: Plan, role: RolePlan) -> float:
     seconds = tokens * passes * slowest * (flops / _FLOPS + model.layers * talk) * (1 + bubble)
 
     copies, across = len(role.ranks) // (layout.tp * layout.pp), _bandwidth(plan, len(role.ranks) // layout.pp)
-    updates = max(config.data.train_batch_size * group_tokens(config) / role.batch_tokens, 1) * epochs
+    updates = max(step_tokens / role.batch_tokens, 1) * epochs
     if layout.fsdp:  # every row gathers the weights, and sums the gradients
         seconds += updates * role.rows * 2 * own.weights * ((copies - 1) / across + role.offload / _TO_HOST)
         return seconds
     seconds += role.trained * updates * (own.gradients + own.weights) * (1 - 1 / copies) / across
-    return seconds + role.in_host(0) * (1 + role.trained) / _TO_HOST
+    return seconds + role.in_host(0).pinned * (1 + role.trained) / _TO_HOST
 
 
 def _padding(role: RolePlan, layout: Layout) -> float:
@@ -56,7 +57,7 @@ def _generation_seconds(plan: Plan) -> float:
     actor, layout, config = plan.roles["actor"], plan.generation, plan.config
     assert layout
     model, weights, length = actor.weights.architecture, plan.generation_state.weights, config.data.max_response_length
-    prompt = config.data.max_prompt_length
+    prompt = plan.lengths.prompt
     rows = min(plan.samples, config.rollout.max_num_seqs, plan.cache_tokens / (prompt / config.rollout.n + length / 2))
     flops = 2 * actor.weights.active_elements * _padding(actor, layout) / layout.tp
     vector = model.hidden * actor.itemsize

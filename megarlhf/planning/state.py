@@ -15,13 +15,15 @@ class State(NamedTuple):
     optimizer: float  # an even share; Megatron's slices differ from it by the alignment of their buffer
     experts: int  # the part of `weights` that is theirs
     gathered: int  # what FSDP holds whole while it computes
+    pinned_blocks: int = 0  # the weights as FSDP offloads them: each on its own, which PyTorch rounds to a power of two
 
 
 @cache
 def state(weights: WeightMap, layout: Layout, place: Place, ranks: int, itemsize: int, trained: bool) -> State:
     """Of a role on `ranks` ranks. Padding counts."""
     kept, units = Counter[str](), Counter[int | None]()
-    for rule in weights.rules(layout, place.stage):
+    rules = weights.rules(layout, place.stage)
+    for rule in rules:
         kept["frozen" if rule.frozen else "experts" if rule.experts else "dense"] += volume(rule.kept(layout, place))
         if layout.fsdp:
             unit = rule.layer if rule.parameter.startswith("decoder.layers.") else None
@@ -31,7 +33,9 @@ def state(weights: WeightMap, layout: Layout, place: Place, ranks: int, itemsize
         size, ends, layer = 4 if trained else itemsize, units.pop(None), max(units.values())
         # The embedding and head, a layer and the next; in backward their gradients too, and an fp32 copy to sum.
         gathered = (ends + 2 * layer) * itemsize + trained * ((ends + layer) * itemsize + 4 * max(ends, layer))
-        return State(elements * size + biases, 4 * elements * trained, 8 * elements * trained, 0, gathered)
+        sizes = (size * volume(rule.kept(layout, place)) for rule in rules if not rule.frozen)
+        blocks = sum(1 << (block - 1).bit_length() for block in sizes if block)
+        return State(elements * size + biases, 4 * elements * trained, 8 * elements * trained, 0, gathered, blocks)
     copies = ranks // (layout.tp * layout.pp)
     each = 8 if itemsize == 4 else 12  # two moments, and master weights unless the model's own are fp32
     optimizer = each * (kept["dense"] + kept["experts"] * layout.ep) / copies

@@ -13,8 +13,9 @@ from megarlhf.models.pretrained import Pretrained, Purpose, open_with_tokenizer
 from megarlhf.models.weight_map import WeightMap
 from megarlhf.parallel.team import Team
 from megarlhf.parallel.world import host_memory, world
+from megarlhf.planning.lengths import Lengths
 from megarlhf.planning.placement import REWARD, check_none_idle, generation_layout, place, ranks_of
-from megarlhf.planning.plan import Machine
+from megarlhf.planning.plan import Machine, Plan
 from megarlhf.planning.report import announce
 from megarlhf.rewards.classifier import ClassifierScorer
 from megarlhf.rewards.function import FunctionScorer
@@ -60,7 +61,7 @@ def read_inputs(config: Config) -> Inputs:
     if by_model and policy.vision and not (sharded and sharded.vision):
         log.warning("The reward model reads only text, so it scores responses without their prompts' images.")
     maps |= {REWARD: sharded.weight_map("reward")} if sharded else {}
-    together(lambda: _announce(config, maps))
+    together(lambda: _announce(config, maps, train))
     model = _load_reward_model(config, sharded) if by_model else None
     rewards = None if manager is None else Rewards(manager, function, model)
     return Inputs(models, train, val, batches, rewards, _identity(config, models, contents, len(train)))
@@ -134,11 +135,12 @@ def _check_sizes(config: Config, policy: Pretrained, train: Table, val: Table, b
         check_horizon(config, config.data.train_batch_size * int(train.group_sizes().max()))
 
 
-def _announce(config: Config, maps: dict[str, WeightMap]) -> None:
+def _announce(config: Config, maps: dict[str, WeightMap], train: Table) -> None:
     job = world()
     if job.rank == 0:
         machine = Machine(job.size, job.local_size, job.total_memory(), host_memory(), job.device.type)
-        announce(config, maps, machine, job.dtype(config.model.dtype).itemsize)
+        lengths = Lengths.of_rows(config, train.prompt_lengths(), train.response_lengths(), train.group_sizes())
+        announce(Plan.of(config, maps, machine, job.dtype(config.model.dtype).itemsize, lengths))
 
 
 def _open_reward_model(config: Config) -> Pretrained | None:
