@@ -1,11 +1,7 @@
 """The examples, the public functions behind them, and the manual's quick start as it is typed."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +9,9 @@ import torch
 from megarlhf import Group, Layout, UserError, build_actor, build_critic, build_reward_model
 from megarlhf.config.load import load_config
 from megarlhf.trainers.run import train
-from tests.support import oracle
+from tests.support import oracle, quick_start
 from tests.support.cases import read_lines
 from tests.support.launch import ROOT, on_ranks
-from tests.support.models import SMOLLM
 from tests.support.processes import python
 
 GROUPS = [Group([1, 10, 11], [[12, 13, 2], [14]]), Group([1, 15], [[], [16, 17, 18, 19]]), Group([1, 9], [[20, 2]])]
@@ -105,15 +100,7 @@ def test_misuse_is_told(zoo):
 @pytest.mark.slow
 def test_the_quick_start_runs_as_it_is_typed(tmp_path):
     """But for its installation, which test_commands.py has."""
-    script = re.search(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    assert SMOLLM in script and script.startswith("pip install")
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        ["bash", "-ec", script.partition("\n")[2]], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    rewards = [line["critic/score/mean"] for line in read_lines(tmp_path / "first/metrics.jsonl")]
-    assert rewards[-1] > rewards[0] + 0.1 and (tmp_path / "first/report.html").exists() and "7" in done.stdout
+    quick_start.check(tmp_path)
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -160,4 +160,5 @@ def install():
     vars(torch.cuda).update(api)
     vars(torch.cuda.random).update({name: value for name, value in api.items() if hasattr(torch.cuda.random, name)})
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = do_nothing
+    torch._C._host_emptyCache = native.empty_pinned_cache
     torch.UntypedStorage.resize_ = _resize_storage

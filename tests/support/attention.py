@@ -26,3 +26,16 @@ def plain_attention(query, key, value):
     key, value = key.double().repeat_interleave(3, 1), value.double().repeat_interleave(3, 1)
     scores = torch.einsum("qhd,khd->hqk", query.double(), key) / 4
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1), value)
+
+
+def kept_for_backward(attention, device, dtype):
+    """Return the bytes that a call saves for backward, and those of its queries, keys, values and output."""
+    inputs, storages = heads(device, dtype), {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = attention(SEGMENTS, torch.device(device))(0, *inputs)
+    return sum(storages.values()), sum(tensor.nbytes for tensor in (*inputs, output))

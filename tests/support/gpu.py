@@ -1,11 +1,14 @@
 """What the GPU tests share. They run alike on real GPUs and on simulated ones."""
 
+import importlib
 import warnings
 from contextlib import contextmanager
 
 import pytest
 import torch
 
+from megarlhf.engine.host_copy import HostCopy
+from megarlhf.models.flash_attention import Sequences
 from tests import simulated_gpu
 
 MARKS = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -25,6 +28,11 @@ def skip_tracing_if_simulated():
         torch.compiler.set_stance("force_eager")
 
 
+def without_tracing():
+    """Return the variables that do the same for a new interpreter."""
+    return {"TORCH_COMPILE_DISABLE": "1"} if simulated_gpu.is_active() else {}
+
+
 def tracing():
     """Return a context in which compiled functions are traced, as they always are on a real GPU."""
     return torch.compiler.set_stance("default")
@@ -42,3 +50,28 @@ def host_syncs():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     lines += [f"{one.filename}:{one.lineno}" for one in caught if "synchronizing CUDA operation" in str(one.message)]
+
+
+@contextmanager
+def fast_paths_taken():
+    """Give a set that collects the names of the GPU's fast paths as they run."""
+    entry_points = {
+        "flash attention": (Sequences, "forward"),
+        "paged attention": (importlib.import_module("megarlhf.rollout.paged"), "paged_attention"),
+        "graphs": (torch.cuda.CUDAGraph, "replay"),
+        "grouped experts": (torch.nn.functional, "grouped_mm"),
+        "offload": (HostCopy, "store"),
+    }
+    taken = set()
+
+    def noting(name, function):
+        def call(*args, **kwargs):
+            taken.add(name)
+            return function(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, (owner, attribute) in entry_points.items():
+            patch.setattr(owner, attribute, noting(name, getattr(owner, attribute)))
+        yield taken

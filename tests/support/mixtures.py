@@ -86,3 +86,10 @@ def check_grouped_products(device):
         assert any("grouped_mm" in event.name for event in profile.events()) == grouped
         results.append([outputs, *torch.autograd.grad(outputs.float().sin().sum(), inputs)])
     torch.testing.assert_close(*results, atol=0.05, rtol=0.05)
+
+
+def check_replay_of_cut_responses(path):
+    """In fp32, the trainer's log-probs under the sampler's routes are the sampler's, up to a response's last token."""
+    actor, rollout = sampled_with_routes(path, torch.float32)
+    assert 5 < sum(rollout.truncated) < len(rollout.truncated)
+    torch.testing.assert_close(actor.forward(rollout.groups, actor.head(1.0)), rollout.log_probs, atol=1e-5, rtol=0)

@@ -98,6 +98,7 @@ void set_device(int index) { current_device = index; }
 void set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
 Usage* device_usage() { return &DeviceMemory::instance().usage; }
 Usage* pinned_usage() { return &PinnedMemory::instance().usage; }
+void empty_pinned_cache() { PinnedMemory::instance().empty_cache(); }
 
 // Graphs with the same `pool_id` share their memory for as long as one of them lives.
 Graph* begin_capture(int64_t pool_id) {

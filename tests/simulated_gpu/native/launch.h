@@ -71,9 +71,9 @@ class Launch {
   void check_device_tensor(const at::Tensor& tensor, size_t at) {
     const bool has_memory = !tensor.numel() || tensor.storage().nbytes();
     TORCH_CHECK(has_memory || kViews.contains(name_), "CUDA error: an illegal memory access in ", name_);
-    if (kIndexing.contains(name_) && argument(at).isList() && tensor.scalar_type() == at::kBool && !is_masked_fill()) {
-      synchronize("indexing by a mask");
-    }
+    // Reading by a mask needs no rule here: it calls `nonzero` on its way to the kernel.
+    const bool is_mask = argument(at).isList() && tensor.scalar_type() == at::kBool;
+    if (name_ == "_index_put_impl_" && is_mask && !is_masked_fill()) synchronize("writing by a mask");
     if (Graph::capturing && !kViews.contains(name_)) {
       const auto* alias = op_.schema().arguments()[at].alias_info();
       Graph::capturing->track(tensor, alias && alias->isWrite());
@@ -97,7 +97,6 @@ class Launch {
 
   // CUDA runs `x[mask] = number` as `masked_fill_`, which does not wait.
   bool is_masked_fill() {
-    if (name_ != "_index_put_impl_") return false;
     const auto& values = argument(2).toTensor();
     return values.is_cpu() && values.numel() == 1 && !argument(3).toBool();
   }

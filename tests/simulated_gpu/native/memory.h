@@ -118,7 +118,7 @@ class DeviceMemory : public c10::Allocator {
   c10::DeviceIndex own_device_ = -1;
 };
 
-// Like PyTorch's CachingHostAllocator, it rounds each block up to a power of two and never gives one back.
+// Like PyTorch's CachingHostAllocator, it rounds each block up to a power of two, and keeps it once it is freed.
 class PinnedMemory : public c10::Allocator {
  public:
   Usage usage;
@@ -145,6 +145,17 @@ class PinnedMemory : public c10::Allocator {
 
   void copy_data(void* to, const void* from, size_t size) const override {
     std::memcpy(to, from, size);
+  }
+
+  // Give the freed blocks back, as `torch._C._host_emptyCache` does.
+  void empty_cache() {
+    std::lock_guard guard(lock_);
+    for (auto& [size, data] : free_blocks_) {
+      sizes_.erase(static_cast<const char*>(data));
+      usage.add(-int64_t(size));
+      std::free(data);
+    }
+    free_blocks_.clear();
   }
 
   bool contains(const void* data) {

@@ -1,0 +1,37 @@
+"""Generation on a GPU: graphs, paged attention and bursts, against the trainer's log-probs."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from megarlhf import Layout
+from megarlhf.rollout.decoder import BURST
+from megarlhf.rollout.sampling import Sampling, gumbel
+from tests.support import cases, gpu, mixtures, oracle
+
+pytestmark = gpu.MARKS
+
+PROMPTS = [group.prompt for group in oracle.GROUPS]
+
+
+def test_the_noise_is_that_of_the_cpu():
+    keys, tokens = torch.arange(-50, 50) * 2**55, torch.arange(5000)
+    torch.testing.assert_close(gumbel(keys.cuda(), tokens.cuda()).cpu(), gumbel(keys, tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama_bias", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
+def test_the_sampler_agrees_with_the_trainer(zoo, name, dtype, tolerance):
+    ((rollout, trainers),) = cases.generate(zoo / name, Layout(), 1, PROMPTS, [Sampling(4, 20, top_p=0.9)], dtype)
+    torch.testing.assert_close(rollout.log_probs, trainers, atol=tolerance, rtol=0)
+
+
+def test_replay_closes_the_gap_between_sampler_and_trainer_in_bf16(zoo):
+    assert mixtures.gap_to_sampler(zoo / "aligned", replay=True) < 2**-4
+
+
+@pytest.mark.parametrize("burst", [3, 16])
+def test_responses_that_are_cut_within_a_burst_replay_their_own_experts(zoo, burst):
+    with patch.dict(BURST, cuda=burst):
+        mixtures.check_replay_of_cut_responses(zoo / "qwen3_moe")

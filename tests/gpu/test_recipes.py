@@ -1,0 +1,112 @@
+"""The shipped GPU recipes on GSM8K, with no overrides but a small model, the file and the sizes."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+
+from tests.support import cases, checks, gpu, gsm8k, oracle
+from tests.support.launch import on_one_cpu, on_ranks, torchrun
+
+pytestmark = gpu.MARKS
+
+SIZES = [
+    *("data.train_batch_size=8", "actor.ppo_mini_batch_size=4", "data.max_response_length=20"),
+    "data.max_prompt_length=200",
+    *("actor.ppo_max_token_len_per_gpu=256", "trainer.total_steps=2", "trainer.save_rollouts=true"),
+]
+ON_ONE_RANK = ["actor.parallel.tp=1", "actor.parallel.pp=1", "rollout.tp=1", "rollout.ep=1"]
+SMALLER_MIXTURE_LAYOUT = ["actor.parallel.pp=4", "rollout.ep=4"]
+FP32 = "model.dtype=float32"
+
+
+@pytest.fixture(scope="module")
+def recipe(shared_data, tmp_path_factory):
+    """A function that gives a recipe's overrides, for a run in a folder of the given name."""
+    root = tmp_path_factory.mktemp("recipes")
+    data = gsm8k.write_slice(shared_data, root)
+    model = cache(lambda family, layers: gsm8k.save_model(root / family, family, data, layers))
+
+    def overrides(name, folder, *more):
+        path = model("qwen3_moe", 4) if name == "qwen3_30b_a3b" else model("qwen2", 2)
+        files = f"model.path={path}", f"data.train_files={data}", f"trainer.output_dir={root / folder}"
+        return [f"+experiment={name}", *files, *SIZES, *more]
+
+    overrides.root = root
+    return overrides
+
+
+@pytest.fixture(scope="module")
+def one_cpu(recipe):
+    """The dense recipes' and the mixture's runs, in fp32, in one process without a GPU."""
+    names = "qwen7b", "qwen3_30b_a3b"
+    return on_one_cpu({name: (cases.run, recipe(name, f"{name}-cpu", FP32, *ON_ONE_RANK)) for name in names})
+
+
+def run_watched(overrides):
+    """Run a recipe. Also return which of the GPU's fast paths it took."""
+    with gpu.fast_paths_taken() as taken:
+        return cases.run(overrides), taken
+
+
+def assert_trained_in_bf16(run, in_fp32):
+    metrics, rollouts = run
+    assert [line["step"] for line in metrics] == [1, 2] and len(rollouts) == 2
+    for line, exact in zip(metrics, in_fp32[0], strict=True):
+        assert 0 < line["critic/score/mean"] < 1 and 0 < line["response_length/clip_ratio"] < 1
+        assert 0 < line["actor/grad_norm"] < math.inf and 0 < line["critic/grad_norm"] < math.inf
+        assert 0 < line["training/rollout_probs_diff_max"] < 0.01
+        assert line["actor/entropy"] == pytest.approx(exact["actor/entropy"], abs=0.05)
+
+
+@gpu.needs_gpus(8)
+def test_qwen7b_trains_under_torchrun(recipe, one_cpu):
+    status, output = torchrun(8, "launch/train.py", *recipe("qwen7b", "torchrun"))
+    assert status == 0 and "8 cuda ranks" in output, output
+    assert_trained_in_bf16(cases.read_run(recipe.root / "torchrun"), one_cpu["qwen7b"])
+    weights = oracle.stored_tensors(recipe.root / "torchrun/model")
+    assert weights.keys() == oracle.stored_tensors(recipe.root / "qwen2").keys()
+    assert all(weight.dtype == torch.bfloat16 and weight.isfinite().all() for weight in weights.values())
+
+
+@gpu.needs_gpus(8)
+def test_qwen7b_and_qwen7b_3d_across_a_resume_equal_one_cpu_in_fp32(recipe, one_cpu):
+    results = on_ranks(
+        8,
+        {
+            "qwen7b": (cases.run, recipe("qwen7b", "fp32", FP32)),
+            "3d, paused": (cases.one_step, recipe("qwen7b_3d", "3d-fp32", FP32)),
+            "3d": (cases.run, recipe("qwen7b_3d", "3d-fp32", FP32)),
+            "bf16, paused": (cases.one_step, recipe("qwen7b_3d", "3d")),
+            "bf16": (run_watched, recipe("qwen7b_3d", "3d")),
+        },
+    )
+    assert [line["step"] for line in results["3d, paused"][0][0]] == [1]
+    checks.assert_same_run(results["qwen7b"][0], one_cpu["qwen7b"])
+    checks.assert_same_run(results["3d"][0], one_cpu["qwen7b"])
+    for run, taken in results["bf16"]:
+        assert_trained_in_bf16(run, one_cpu["qwen7b"])
+        assert taken == {"flash attention", "paged attention", "graphs", "offload"}
+
+
+@gpu.needs_gpus(4)
+def test_qwen3_30b_a3b_on_four_gpus_equals_one_cpu_in_fp32(recipe, one_cpu):
+    name = "qwen3_30b_a3b"
+    results = on_ranks(
+        4,
+        {
+            "fp32": (cases.run, recipe(name, "mixture-fp32", FP32, *SMALLER_MIXTURE_LAYOUT)),
+            "bf16": (run_watched, recipe(name, "mixture", *SMALLER_MIXTURE_LAYOUT)),
+        },
+    )
+    checks.assert_same_run(results["fp32"][0], one_cpu[name])
+    for run, taken in results["bf16"]:
+        assert_trained_in_bf16(run, one_cpu[name])
+        assert taken == {"flash attention", "paged attention", "graphs", "offload", "grouped experts"}
+
+
+def test_qwen0_5b_trains_on_one_gpu(recipe, one_cpu):
+    run, taken = run_watched(recipe("qwen0_5b", "one-gpu"))
+    assert_trained_in_bf16(run, one_cpu["qwen7b"])
+    assert taken >= {"flash attention", "paged attention", "graphs"}
