@@ -1,5 +1,6 @@
 """Megatron's transformer layer, with our attention in it, and our norm unless it is Transformer Engine's."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -64,10 +65,14 @@ class RMSNorm(nn.Module):
         return F.rms_norm(hidden.contiguous(), self.weight.shape, self.weight, self.eps)
 
 
-def suits_transformer_engine(model: Architecture) -> bool:
-    """Megatron has one switch for several biases, and Transformer Engine's layers cannot do without one afterwards."""
+def suits_transformer_engine(model: Architecture, dtype: torch.dtype) -> bool:
+    """Return whether Transformer Engine's layers can compute this model, at this precision."""
+    # Its fp32 products round to TF32, whatever PyTorch's setting is. Only NVIDIA's own variable stops that.
+    if dtype == torch.float32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+        return False
     if model.experts or model.latent:  # its norms are part of the linear layers that these replace
         return False
+    # Megatron has one switch for several biases, and these layers cannot do without one afterwards.
     return model.output_bias == model.mlp_bias and (model.qkv_bias or not model.mlp_bias)
 
 

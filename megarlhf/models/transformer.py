@@ -58,7 +58,7 @@ class Transformer(MegatronModule):
         prepare_megatron()
         model, layout = source.architecture, mesh.layout
         # Not in decoding: its layers gain nothing on a few rows, and have a way of their own with CUDA graphs.
-        te = bool(kernels().transformer_engine) and not decodes and suits_transformer_engine(model)
+        te = bool(kernels().transformer_engine) and not decodes and suits_transformer_engine(model, dtype)
         super().__init__(transformer_config(model, layout, dtype, recompute, te))
         self.source, self.weight_map, self.mesh, self.dtype = source, weight_map, mesh, dtype
         self.pre_process, self.post_process = mesh.is_first, mesh.is_last
