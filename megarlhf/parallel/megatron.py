@@ -27,6 +27,9 @@ def prepare_megatron() -> None:
         random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
         param_and_grad_buffer.dist_reduce_scatter_func = gloo.reduce_scatter
         param_and_grad_buffer.dist_all_gather_func = gloo.all_gather
+        # Megatron takes Transformer Engine's or Apex's Adam wherever one is installed, and those run only on GPUs.
+        optimizer.Adam = torch.optim.AdamW
+        optimizer.USING_PYTORCH_OPTIMIZER = True
         for name, module in list(sys.modules.items()):
             if name.startswith("megatron.") and vars(module).get("torch") is torch:
                 vars(module)["torch"] = _TORCH_ON_CPU

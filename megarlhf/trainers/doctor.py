@@ -27,6 +27,7 @@ from megarlhf.models.kernels import kernels, lacks, using
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.layout import Layout
+from megarlhf.parallel.megatron import prepare_megatron
 from megarlhf.parallel.world import world
 from megarlhf.rollout.engine import HybridEngine, Rollout
 from megarlhf.rollout.sampling import Sampling
@@ -117,6 +118,7 @@ def _describe(dtype: torch.dtype) -> Iterator[str]:
     yield from sorted(set(world().gather(", ".join([f"Python {platform.python_version()}", *parts]))))
     for where, count in Counter(world().gather(f"{socket.gethostname()}: {hardware}")).items():
         yield f"{where} (ranks: {count})"
+    prepare_megatron()  # on CPU, it changes Megatron's choice of optimizer
     yield f"Backend {dist.get_backend()}, {dtype}, optimizer from {optimizer.Adam.__module__.partition('.')[0]}"
     for name, on in asdict(kernels()).items():
         yield f"kernels.{name}: {'on' if on else f'off; it needs {lacks(name)}'}"
