@@ -63,4 +63,7 @@ def peak_flops(dtype: torch.dtype) -> float:
                 return rate * 1e12
     size = 4096 if device.type == "cuda" else 768
     matrix = torch.ones(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(timeit.repeat(lambda: project(matrix, matrix)[0, 0].item(), number=1, repeat=10))
+    seconds: list[float] = []
+    while len(seconds) < 10 and sum(seconds) < 1:  # ten tries, or as many as start within a second
+        seconds.append(timeit.timeit(lambda: project(matrix, matrix)[0, 0].item(), number=1))
+    return 2 * size**3 / min(seconds)
