@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarlhf import Layout, UserError, build_actor
 from megarlhf.config.schema import KernelConfig
-from megarlhf.models import experts, heads, linear, rotary
+from megarlhf.models import experts, linear, rotary
+from megarlhf.models.flash_attention import merge_attention
 from megarlhf.models.kernels import choose, using
 from megarlhf.models.weight_map import canonical
 from megarlhf.rollout import decoder, sampling
@@ -24,6 +25,7 @@ from megarlhf.rollout.sparse import SparseAttention
 from megarlhf.trainers import doctor
 from tests.support import cases, checks, oracle, paged
 from tests.support.launch import ROOT, torchrun
+from tests.support.product_kernels import FUSED, find_kernels, kernel_name
 
 pytestmark = pytest.mark.slow
 
@@ -140,7 +142,7 @@ def test_each_fused_function_is_one_graph_with_the_same_results(zoo, monkeypatch
     traced, compile = set(), torch.compile
 
     def trace(function):
-        traced.add(function.__name__)
+        traced.add(kernel_name(function))
         return compile(function, backend="aot_eager", fullgraph=True)
 
     monkeypatch.setattr(torch, "compile", trace)
@@ -160,15 +162,14 @@ def test_each_fused_function_is_one_graph_with_the_same_results(zoo, monkeypatch
         gate_up, weights = torch.randn(5, 8), torch.rand(5)
         activated = gate_up[:, :4] * gate_up[:, :4].sigmoid() * gate_up[:, 4:] * weights[:, None]
         torch.testing.assert_close(experts._activate(gate_up, weights), activated)
-    fused = (
-        heads._statistics,
-        heads._gradient,
-        rotary.rotate,
-        sampling._perturb,
-        sampling._log_masses,
-        experts._activate,
-    )
-    assert traced == {function.__name__ for function in fused}
+        scores, values = torch.randn(3, 5, 7), torch.randn(3, 7, 4)  # 3 heads, 5 queries and 7 keys
+
+        def attention(keys):
+            return (scores[..., keys].softmax(2) @ values[:, keys]).transpose(0, 1), scores[..., keys].logsumexp(2)
+
+        merged = merge_attention(*attention(slice(0, 2)), *attention(slice(2, 7)))
+        torch.testing.assert_close(merged, attention(slice(0, 7)))
+    assert traced == find_kernels(FUSED)
 
 
 def test_the_weight_map_knows_transformer_engines_names(zoo):

@@ -8,6 +8,7 @@ native/              the `cuda` device type: memory, CUDA's rules for each opera
 cuda_api.py          `torch.cuda`
 kernels.py           plain PyTorch twins of the kernels that only CUDA has
 compiler.py          `torch.compile`, up to the point where Inductor would generate code
+cubins.py            the rest of it, for the tests that ask: Inductor and Triton compile for an H100
 nccl.py              NCCL, as gloo with NCCL's restrictions
 collective_order.py  replays the ranks' collectives under NCCL's blocking, ordered rules
 """

@@ -9,7 +9,18 @@ import torch
 from tests.simulated_gpu.library import CAPACITY, DEVICE_COUNT, device_memory, native, pinned_memory
 
 PROPERTIES = SimpleNamespace(
-    name="Simulated H100", major=9, minor=0, total_memory=CAPACITY, multi_processor_count=132, warp_size=32
+    name="Simulated H100",
+    gcnArchName="Simulated H100",
+    major=9,
+    minor=0,
+    total_memory=CAPACITY,
+    L2_cache_size=50 * 2**20,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    shared_memory_per_block_optin=227 * 1024,
+    warp_size=32,
 )
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
 _pool_ids = itertools.count(1)
