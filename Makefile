@@ -5,9 +5,10 @@ TORCH ?= torch==2.13.0
 BENCHMARK ?= ppo_step
 VENV ?= .venv
 BIN := $(VENV)/bin
+TE_FOLDER ?= $(VENV)/transformer-engine-2.21
 PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-slow test-gpu test-all test-slurm test-latest lint benchmark benchmark-gpu
+.PHONY: setup demo test test-slow test-gpu test-te test-all test-slurm test-latest lint benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -46,6 +47,17 @@ test-gpu: setup
 	else \
 		$(BIN)/python -m tests.simulated_gpu env $(PYTEST_ON_TWO_CORES) -m gpu -rs $(ARGS); \
 	fi
+
+# Transformer Engine's Python, and what that imports. It has no binaries, so it stays out of site-packages.
+$(TE_FOLDER)/.installed: | setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TE_FOLDER) \
+		transformer-engine==2.21.0 einops==0.8.2 ml-dtypes==0.7.0 onnx==1.24.0 onnx-ir==1.2.0 onnxscript==0.7.2
+	touch $@
+
+# On simulated GPUs. On real ones with Transformer Engine installed, test-gpu runs these tests.
+test-te: $(TE_FOLDER)/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(TE_FOLDER)) $(BIN)/python -m tests.simulated_gpu \
+		$(BIN)/pytest -m gpu -rs tests/gpu/test_transformer_engine.py $(ARGS)
 
 test-all:
 	$(MAKE) test

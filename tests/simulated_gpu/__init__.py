@@ -11,6 +11,7 @@ compiler.py          `torch.compile`, up to the point where Inductor would gener
 cubins.py            the rest of it, for the tests that ask: Inductor and Triton compile for an H100
 nccl.py              NCCL, as gloo with NCCL's restrictions
 collective_order.py  replays the ranks' collectives under NCCL's blocking, ordered rules
+transformer_engine/  twins of Transformer Engine's kernels, for when its Python is on the path
 """
 
 import os

@@ -5,6 +5,7 @@ import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
 from tests import simulated_gpu
+from tests.simulated_gpu.transformer_engine.loading import TransformerEngineFinder
 
 
 class TorchLoader(SourceFileLoader):
@@ -25,3 +26,4 @@ class TorchFinder:
 
 
 sys.meta_path.insert(0, TorchFinder)
+sys.meta_path.insert(0, TransformerEngineFinder)
