@@ -82,4 +82,3 @@ benchmark: setup
 
 benchmark-gpu: setup
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
-	$(BIN)/pytest -m gpu

@@ -1,27 +1,23 @@
-"""What the step benchmarks share: each side runs in a process of its own. Import this first."""
+"""What the benchmarks on CPU share: each side runs in a process of its own. Import this first."""
 
 import multiprocessing
 import os
 import resource
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 os.environ.update(
+    CUDA_VISIBLE_DEVICES="",
     TRANSFORMERS_VERBOSITY="error",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_DATASETS_DISABLE_PROGRESS_BARS="1",
     TRL_EXPERIMENTAL_SILENCE="1",
 )
-
-if Path(sys.argv[0]).name != "gpu.py":
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 GSM8K = "hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

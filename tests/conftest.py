@@ -6,12 +6,32 @@ import pytest
 from tests.support import models
 
 
+# Workers take whole files, in order. These start first, so that no worker is left with a long one at the end.
+LONGEST_FILES = [
+    "layouts",
+    "quick_start",
+    "resume",
+    "memory",
+    "scale",
+    "nccl",
+    "recipes",
+    "examples",
+    "kernels",
+    "vision",
+]
+
+
 def pytest_configure(config):
     if not config.getoption("markexpr").startswith("gpu"):  # the main suite is the same on every machine
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from tests.support import gpu  # it asks for the GPUs
 
     gpu.skip_tracing_if_simulated()
+
+
+def pytest_collection_modifyitems(items):
+    order = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
 
 
 @pytest.fixture(scope="session")

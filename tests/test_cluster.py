@@ -48,6 +48,7 @@ print("connected:", sum(world().gather(len(connections) - len(dropped))))
 """
 
 
+@pytest.mark.slow
 def test_ranks_and_their_torchrun_hold_more_connections_than_the_soft_limit():
     """Two ranks, each under a wrapper script, connect to torchrun's store as often as 150 ranks do."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -55,7 +56,7 @@ def test_ranks_and_their_torchrun_hold_more_connections_than_the_soft_limit():
     try:
         wrapper = "sh", "-c", '"$0" -c "$1"; exit', sys.executable, MANY_CONNECTIONS
         without_dns = {"RES_OPTIONS": "attempts:0"}  # torchrun would look up the name of each connection's peer
-        status, output = torchrun(2, "--no-python", *wrapper, timeout=60, env=without_dns)
+        status, output = torchrun(2, "--no-python", *wrapper, timeout=120, env=without_dns, fresh=True)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert status == 0 and "connected: 300" in output, output

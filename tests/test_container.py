@@ -72,6 +72,7 @@ class Image:
         return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
+@pytest.mark.slow
 def test_the_set_up_refuses_a_broken_image_and_then_keeps_nvidias_torch_and_triton_with_two_jobs_at_once(tmp_path):
     image = Image(tmp_path)
     write(image.packages / "pynvml.py", "raise RuntimeError('built for another driver')")  # torch imports it if it can

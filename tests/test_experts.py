@@ -10,6 +10,7 @@ import torch
 from megarlhf import Group, UserError, build_actor
 from megarlhf.models.kernels import kernels, using
 from megarlhf.rollout.cache import page_bytes
+from megarlhf.rollout.decoder import BURST
 from tests.support import cases, mixtures, oracle
 from tests.support.models import edit_model
 
@@ -117,6 +118,12 @@ def test_training_takes_the_given_routes_and_its_own_weights(zoo):
     expected, _ = oracle.log_probs_and_entropy(model, [moved])
     torch.testing.assert_close(actor.forward([moved], actor.head(1.0)), expected)
     assert (actor.forward([Group(moved.prompt, moved.responses)], actor.head(1.0)) - expected).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("burst", [1, 2, 3, 7, 16])
+def test_responses_that_are_cut_within_a_burst_replay_their_own_experts(zoo, monkeypatch, burst):
+    monkeypatch.setitem(BURST, "cpu", burst)
+    mixtures.check_replay_of_cut_responses(zoo / "qwen3_moe")
 
 
 def test_replay_closes_the_gap_between_sampler_and_trainer_in_bf16(zoo):

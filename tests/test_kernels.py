@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from megarlhf import Layout, UserError, build_actor
 from megarlhf.config.schema import KernelConfig
 from megarlhf.models import experts, linear, rotary
 from megarlhf.models.flash_attention import merge_attention
-from megarlhf.models.kernels import choose, using
+from megarlhf.models.kernels import choose, fused, using
 from megarlhf.models.weight_map import canonical
 from megarlhf.rollout import decoder, sampling
 from megarlhf.rollout.cache import Cursors
@@ -170,6 +172,17 @@ def test_each_fused_function_is_one_graph_with_the_same_results(zoo, monkeypatch
         merged = merge_attention(*attention(slice(0, 2)), *attention(slice(2, 7)))
         torch.testing.assert_close(merged, attention(slice(0, 7)))
     assert traced == find_kernels(FUSED)
+
+
+def test_the_raised_recompile_limit_holds_in_another_thread_as_cudas_backward_is(monkeypatch):
+    graphs, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", partial(compile, backend=lambda graph, _: graphs.append(graph) or graph))
+    shift = fused(lambda values, name: values + len(name))
+    with using(replace(doctor.PLAIN, compile=True)), ThreadPoolExecutor(1) as thread:
+        shift(torch.ones(2), "")
+        for length in range(1, 12):  # each is a version of its own, and Dynamo's default allows 8
+            thread.submit(shift, torch.ones(2), "x" * length).result()
+    assert len(graphs) == 12
 
 
 def test_the_weight_map_knows_transformer_engines_names(zoo):

@@ -8,7 +8,7 @@ from megarlhf.engine.packing import Packer
 from megarlhf.models.flash_attention import VarlenAttention
 from megarlhf.models.segments import Segment
 from megarlhf.models.tiled_attention import TiledAttention
-from tests.support.attention import SEGMENTS, heads, plain_attention
+from tests.support.attention import SEGMENTS, heads, kept_for_backward, plain_attention
 
 
 def random_groups(draw, count, start=()):
@@ -77,6 +77,11 @@ def test_tiled_attention_equals_the_formula_across_tiles():
     torch.testing.assert_close(mixed, expected)
     gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (mixed, expected)]
     torch.testing.assert_close(*gradients)
+
+
+def test_tiled_attention_keeps_no_mask_and_no_copy_of_keys_for_backward():
+    kept, inputs_and_output = kept_for_backward(TiledAttention, "cpu", torch.float32)
+    assert kept <= inputs_and_output
 
 
 def test_flash_attention_reads_a_prompts_keys_once_for_all_its_later_responses():

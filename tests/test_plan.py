@@ -7,16 +7,21 @@ import sys
 
 import pytest
 
-from megarlhf import cli
+from megarlhf import Layout, cli
 from megarlhf.config.load import CONF, load_config
+from megarlhf.models.moves import Holders, Resharding
+from megarlhf.models.pretrained import Pretrained
+from megarlhf.models.weight_map import Rule
 from megarlhf.planning.plan import GIB, Machine, Plan
 from megarlhf.planning.report import open_models
 from megarlhf.trainers import setup
 from tests.support import cases
 from tests.support.launch import ROOT
+from tests.support.models import write_rows
 
 RECIPES = {  # the model, and the GPUs
     **{file.stem: ("Qwen2-7B-Instruct", 8) for file in CONF.glob("experiment/qwen7b*.yaml")},
+    "qwen0_5b": ("Qwen2.5-0.5B-Instruct", 1),
     "qwen3_30b_a3b": ("Qwen3-30B-A3B", 32),
     "deepseek_v3": ("DeepSeek-V3", 512),
 }
@@ -43,7 +48,7 @@ def command(capsys, monkeypatch):
 
 
 def plan_of(overrides, gpus):
-    config = load_config(overrides)
+    config = load_config(overrides, needs_data=False)
     return Plan.of(config, open_models(config), Machine(gpus, 8, 80 * GIB), 2)
 
 
@@ -51,10 +56,55 @@ def plan_of(overrides, gpus):
 def test_each_recipe_fits_and_reshards_what_the_manual_says(recipe, settings):
     plan = plan_of(settings(recipe), RECIPES[recipe][1])
     assert not plan.shortfall()
+    (row,) = (line for line in (ROOT / "docs/planning.md").read_text().splitlines() if f"| `{recipe}` |" in line)
+    assert f"| {max(plan.phases.values()).total / GIB:.0f} | {plan.host_bytes / GIB:.0f} |" in row
     if plan.generation:
         received, full = plan.reshard_bytes()
-        (row,) = (line for line in (ROOT / "docs/planning.md").read_text().splitlines() if f"| `{recipe}` |" in line)
-        assert received <= 0.3 * full and f"| {received / full:.1%} |" in row
+        assert received <= 0.3 * full and f"| {received / max(full, 1):.1%} |" in row
+
+
+def test_the_recipe_for_one_gpu_fits_a_card_of_24_gb(settings, command):
+    """Such a card has between 22 and 24 GiB."""
+    assert "It fits" in command(*settings("qwen0_5b"), "--gpus", 1, "--gpu-memory", 22)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "training", "generation"),
+    [
+        ("llama", 8, Layout(2, 2), Layout(4)),
+        ("qwen3", 6, Layout(3, strategy="fsdp2"), Layout(2)),
+        ("qwen3_moe", 8, Layout(1, 2, ep=4), Layout(2, ep=2)),
+        ("deepseek", 8, Layout(2, ep=2, strategy="fsdp2"), Layout(1, ep=8)),
+    ],
+)
+def test_the_bytes_of_a_reshard_are_those_of_its_moves(zoo, model, ranks, training, generation):
+    holders = Holders(Pretrained(zoo / model).weight_map("policy"), training, training.places(ranks))
+    plan = Resharding(holders, generation)
+    for rank in range(ranks):
+        moves = [move for other in set(range(ranks)) - {rank} for move in holders.moves(other, rank, plan.needed(rank))]
+        assert plan.received_bytes(rank, 2) == sum(holders.size(move.held.tensor, move.box, 2) for move in moves)
+
+
+@pytest.mark.parametrize("strategy", ["megatron", "fsdp2"])
+def test_deepseek_on_1024_gpus_is_planned_without_listing_each_ranks_pieces(shared_data, monkeypatch, strategy):
+    model = f"model.path={shared_data}/model_configs/DeepSeek-V3"
+    plan = plan_of([model, f"actor.strategy={strategy}"], 1024)
+    pieces, listed = Rule.pieces, []
+    monkeypatch.setattr(Rule, "pieces", lambda *arguments: listed.append(len(found := pieces(*arguments))) or found)
+    received, full = plan.reshard_bytes()
+    assert received == full == pytest.approx((strategy == "fsdp2") * 1023 * 2 * 671.03e9, rel=1e-4)
+    assert sum(listed) < 2 * len(plan.roles["actor"].weights.tensors)
+
+
+def test_a_plan_takes_its_lengths_from_a_local_file_and_else_from_the_limits(zoo, command, tmp_path):
+    model = f"model.path={zoo / 'llama'}", "rollout.n=3", "data.max_response_length=40"
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "w8 " * words} for words in (2, 9, 4)])
+    template = 6  # tokens
+    assert f"of {9 + template} + 3 x 40 tokens" in command(*model, f"data.train_files={rows}")
+    output = command(*model, f"data.train_files={tmp_path / 'elsewhere.jsonl'}")
+    assert "Lengths are taken from their limits" in output and "of 512 + 3 x 40 tokens" in output
+    rankings = write_rows(tmp_path / "rankings.jsonl", [{"prompt": "w8", "chosen": "w9 w9 w9", "rejected": "w10"}])
+    assert f"of {1 + template} + 2 x 4 tokens" in command(model[0], "task=dpo", f"data.train_files={rankings}")
 
 
 @pytest.mark.parametrize(("tp", "pp", "share"), [(2, 2, 1 / 3), (4, 2, 1 / 7), (2, 1, 0)])

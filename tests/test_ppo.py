@@ -112,6 +112,7 @@ def test_importance_weights_correct_the_samplers_gap():
     assert [metrics["weight/mean"], metrics["weight/truncated"]] == pytest.approx([3.5 / 3, 1 / 3])
 
 
+@pytest.mark.slow
 def test_a_chosen_step_is_traced_by_phase(run, tmp_path):
     for wrong, message in [("steps=[4]", "the run has 3"), ("ranks=[1]", "from 0 to 0"), ("tool=nsys", "needs a GPU")]:
         with pytest.raises(UserError, match=message):

@@ -30,11 +30,12 @@ mounts=$({ printf '%s\n' "$checkout" "$PWD" "$venv" "${writable[@]}"; existing_p
 srun --ntasks-per-node=1 mkdir -p "$venv" "${writable[@]}"
 
 # What follows the options starts each command. Enroot may have moved HOME to /root, where the caches are not mounted.
+# NVIDIA's images turn TF32 on, which would round fp32 runs and every mixture's router.
 srun_options=(
   --container-image="$image"
   --container-mounts="$mounts${MOUNTS:+,$MOUNTS}"
   --container-workdir="$PWD"
-  env HOME="$HOME" PYTHONNOUSERSITE=1
+  env HOME="$HOME" PYTHONNOUSERSITE=1 TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=0
 )
 
 if [[ ! -e $venv/.installed ]]; then

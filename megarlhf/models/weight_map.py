@@ -160,7 +160,7 @@ def _rules(model: Architecture, scalar_head: ScalarHead | None) -> Iterator[Rule
         yield from _Layer(model, layer).rules()
     yield Rule("decoder.final_layernorm.weight", {"model.norm.weight": (model.hidden,)}, last)
     if scalar_head is None:
-        head = {EMBEDDING if model.tied else LM_HEAD: table}
+        head: dict[str, Shape] = {EMBEDDING if model.tied else LM_HEAD: table}
         yield Rule("output_layer.weight", head, last, model.embedding_rows, aligned=True)
     else:
         yield Rule("output_layer.weight", {f"{scalar_head.name}.weight": (1, model.hidden)}, last)

@@ -52,7 +52,7 @@ def on_ranks(ranks, cases, **options):
         job = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "OMP_NUM_THREADS": 1}
         job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} | options.pop("env", {})
         status, output = python("-m", __name__, folder, env=job, timeout=None, **options)
-        assert status == 0, output[-8000:]
+        assert status == 0, f"{output[:4000]}\n[...]\n{output[-8000:]}"
         outcomes = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
     results, traces = zip(*outcomes, strict=True)
     check_order(traces)

@@ -10,8 +10,13 @@ os.environ["OMP_NUM_THREADS"] = "1"  # as torchrun sets it for ranks
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# Ranks outnumber the cores. Under this policy a message's receiver does not preempt its sender, which saves time.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 gc.disable()
 
+import rouge_score.rouge_scorer
+import sacrebleu.metrics
+import torch.distributed.checkpoint
 import torch.distributed.run
 from transformers import DeepseekV3Config, LlamaConfig, Qwen2Config, Qwen2Tokenizer, Qwen3Config, Qwen3MoeConfig
 

@@ -10,6 +10,7 @@ import runpy
 import signal
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 from tests import simulated_gpu
@@ -87,6 +88,8 @@ def _start(run, arguments, cwd, environment, output):
 
 
 def _run_in_place(arguments):
+    for finalizer in list(weakref.finalize._registry):  # the server's temporary folders must outlive this process
+        finalizer.atexit = False
     try:
         if arguments[0] == "-m":
             sys.argv = arguments[1:]

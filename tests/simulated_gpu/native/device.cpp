@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <malloc.h>
 #include <torch/library.h>
 
 #include "launch.h"
@@ -92,6 +93,9 @@ extern "C" {
 void configure(int devices, int64_t capacity) {
   device_count = devices;
   DeviceMemory::instance().capacity = capacity;
+  // Like CUDA's caching allocator, keep freed blocks. Else each large tensor would fault its pages in anew.
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
 }
 int get_device() { return current_device; }
 void set_device(int index) { current_device = index; }
