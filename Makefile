@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 TE_FOLDER ?= $(VENV)/transformer-engine-2.21
 PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-slow test-gpu test-te test-all test-slurm test-latest lint benchmark benchmark-gpu
+.PHONY: setup demo test test-slow test-gpu test-gpu-quick-start test-te test-all test-slurm test-latest lint benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -45,8 +45,12 @@ test-gpu: setup
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
 		echo 'Running on real GPUs.'; $(BIN)/pytest -m gpu -rs $(ARGS); \
 	else \
-		$(BIN)/python -m tests.simulated_gpu env $(PYTEST_ON_TWO_CORES) -m gpu -rs $(ARGS); \
+		$(BIN)/python -m tests.simulated_gpu env $(PYTEST_ON_TWO_CORES) -m 'gpu and not slow' -rs $(ARGS); \
 	fi
+
+# The one GPU test that takes minutes when it is simulated. On real GPUs, test-gpu runs it.
+test-gpu-quick-start: setup
+	$(BIN)/python -m tests.simulated_gpu $(BIN)/pytest -m 'gpu and slow' $(ARGS)
 
 # Transformer Engine's Python, and what that imports. It has no binaries, so it stays out of site-packages.
 $(TE_FOLDER)/.installed: | setup
@@ -68,7 +72,7 @@ test-slurm: setup
 	tests/slurm/cluster.sh $(BIN)/pytest -m slurm $(ARGS)
 
 test-latest:
-	$(MAKE) test-all PYTHON=$(LATEST_PYTHON) VENV=.venv-latest EXTRA_PACKAGES="'megatron-core>=0.19,<0.20'"
+	$(MAKE) test test-slow PYTHON=$(LATEST_PYTHON) VENV=.venv-latest EXTRA_PACKAGES="'megatron-core>=0.19,<0.20'"
 
 lint: setup
 	$(BIN)/ruff check .

@@ -7,18 +7,7 @@ from tests.support import models
 
 
 # Workers take whole files, in order. These start first, so that no worker is left with a long one at the end.
-LONGEST_FILES = [
-    "layouts",
-    "quick_start",
-    "resume",
-    "memory",
-    "scale",
-    "nccl",
-    "recipes",
-    "examples",
-    "kernels",
-    "vision",
-]
+LONGEST_FILES = ["layouts", "resume", "scale", "nccl", "examples", "recipes", "kernels", "vision", "memory"]
 
 
 def pytest_configure(config):

@@ -53,9 +53,10 @@ def syncs_in_micro_batches(overrides):
         return metrics
 
     waiting_lines = Counter()
+    sizes = "trainer.total_steps=2", "data.train_batch_size=4", "data.max_response_length=4", "data.val_files=null"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(role, "run_rows", watched)
-        cases.run([*overrides, "model.dtype=bfloat16", "trainer.total_steps=2", "data.val_files=null"])
+        cases.run([*overrides, "model.dtype=bfloat16", *sizes])
     print(waiting_lines)  # shown if the test fails
     return found
 

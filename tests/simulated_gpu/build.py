@@ -30,7 +30,7 @@ def build_library():
     """Return the compiled device. It is built once for each version of its sources and of PyTorch."""
     torch_folder = Path(importlib.util.find_spec("torch").origin).parent
     if runpy.run_path(torch_folder / "version.py")["cuda"]:
-        raise SystemExit("Simulated GPUs need PyTorch's CPU build: https://pytorch.org/get-started/locally/")
+        raise SystemExit("Simulated GPUs need PyTorch's CPU build. docs/development.md says how to install it.")
     sources = b"".join(path.read_bytes() for path in sorted((HERE / "native").iterdir()))
     digest = hashlib.sha256(sources + f"{torch_folder} {importlib.metadata.version('torch')}".encode()).hexdigest()
     library = ROOT / f"build/simulated_gpu/device-{digest[:16]}.so"

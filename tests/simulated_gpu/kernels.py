@@ -11,7 +11,7 @@ import triton
 
 _twins = torch.library.Library("simulated_gpu", "FRAGMENT")
 _aten = torch.library.Library("aten", "IMPL")
-_QUERIES_AT_ONCE = 512
+_QUERIES_AT_ONCE = 96
 
 
 def twin(schema):
@@ -36,7 +36,7 @@ _FLASH_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor q_starts, Tensor k_star
 
 
 def _flash_scores(q, k, v, q_starts, k_starts, max_q, max_k, causal):
-    """Yield a run of queries, the keys of their sequence, and their scores `[kv_heads, group, queries, keys]`."""
+    """Yield a run of queries, the keys of their sequences, and their scores `[kv_heads, group, queries, keys]`."""
     require(q.dtype == k.dtype == v.dtype == torch.bfloat16, "FlashAttention only supports fp16 and bf16")
     require(q_starts.dtype == k_starts.dtype == torch.int32, "cu_seqlens must have dtype int32")
     require(q.stride(-1) == k.stride(-1) == v.stride(-1) == 1, "Input tensor must have contiguous last dimension")
@@ -46,16 +46,17 @@ def _flash_scores(q, k, v, q_starts, k_starts, max_q, max_k, causal):
     require(len(q_starts) == len(k_starts) > 1, "batch size must be positive")
     require((q_starts[-1], k_starts[-1]) == (len(q), len(k)), "cu_seqlens must end at the number of tokens")
     require(q_starts.diff().max() <= max_q and k_starts.diff().max() <= max_k, "a sequence is longer than max_seqlen")
-    for (q_start, q_end), keys in zip(pairwise(q_starts.tolist()), pairwise(k_starts.tolist()), strict=True):
-        for start in range(q_start, q_end, _QUERIES_AT_ONCE):
-            end = min(start + _QUERIES_AT_ONCE, q_end)
-            # A causal mask aligns the last query with the last key.
-            seen = slice(keys[0], keys[1] - (q_end - end) if causal else keys[1])
-            scores = _by_kv_head(q[start:end], k) @ _by_kv_head(k[seen], k).mT / math.sqrt(q.shape[2])
-            if causal:
-                queries, count = scores.shape[2:]
-                scores.masked_fill_(torch.ones(queries, count, dtype=torch.bool).triu(count - queries + 1), -math.inf)
-            yield slice(start, end), seen, scores
+    sequence = torch.repeat_interleave(q_starts.diff())  # of each query
+    first_key, key_end = k_starts[sequence], k_starts[sequence + 1]
+    if causal:  # the mask aligns a sequence's last query with its last key
+        key_end = key_end - (q_starts[sequence + 1] - 1 - torch.arange(len(q)))
+    for start in range(0, len(q), _QUERIES_AT_ONCE):
+        queries = slice(start, start + _QUERIES_AT_ONCE)
+        keys = slice(int(first_key[queries].min()), int(key_end[queries].max()))
+        places = torch.arange(keys.start, keys.stop)
+        hidden = (places < first_key[queries, None]) | (places >= key_end[queries, None])
+        scores = _by_kv_head(q[queries], k) @ _by_kv_head(k[keys], k).mT / math.sqrt(q.shape[2])
+        yield queries, keys, scores.masked_fill_(hidden, -math.inf)
 
 
 def _by_kv_head(heads, k):
