@@ -10,7 +10,7 @@ from megarlhf.config.schema import Config
 from megarlhf.data.files import read_rows
 from megarlhf.data.findings import Findings
 from megarlhf.data.reader import Need, RowReader
-from megarlhf.errors import UserError
+from megarlhf.errors import UserError, about
 from megarlhf.models.pretrained import open_with_tokenizer
 
 _ASSUMED_LOGGED_RESPONSES = 4
@@ -56,7 +56,11 @@ def read_lengths(config: Config) -> Lengths:
         raise UserError(f"data.train_files has more than {_MOST_BYTES_READ >> 20} MiB.")
     need: Need = "prompt" if config.task == "ppo" else "responses"
     reader = RowReader(config, need, open_with_tokenizer(config).codec, Findings())
-    examples = list(filter(None, map(reader.read, read_rows(files, "data.train_files"))))
+    examples = []
+    for row in read_rows(files, "data.train_files"):
+        with about(row.origin):
+            if example := reader.read(row):
+                examples.append(example)
     if not examples:
         raise UserError("no row of data.train_files would be kept.")
     return Lengths.of_rows(
