@@ -5,7 +5,6 @@ import pytest
 
 from tests.support import models
 
-
 # Workers take whole files, in order. These start first, so that no worker is left with a long one at the end.
 LONGEST_FILES = ["layouts", "resume", "scale", "nccl", "examples", "recipes", "kernels", "vision", "memory"]
 
