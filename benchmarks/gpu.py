@@ -70,7 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS[:2], help="small tries this script")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="ours twice, and Transformers")
     parser.add_argument("--output", type=Path, default=Path("outputs/gpu-benchmark.jsonl"), help="is appended to")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for one part")
+    parser.add_argument("--timeout", type=float, default=480, help="seconds for one part")
     parser.add_argument("--layers", type=int, help="if not given, as many as fit")
     parser.add_argument("--prompts", type=int, default=64, help="in a step")
     parser.add_argument("--responses", type=int, default=4, help="to a prompt")

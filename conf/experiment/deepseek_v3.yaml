@@ -1,6 +1,7 @@
 # @package _global_
 # DeepSeek-V3 on GSM8K, for 64 nodes of 8 x 80 GB. Planned, not run: of the layouts that `megarlhf plan --gpus 512`
-# lists, this is the fastest that leaves 15 GiB for its errors. A checkpoint of actor and critic takes 16 TB.
+# lists, this is within 5% of the fastest that leaves 15 GiB for its errors. A checkpoint of actor and critic takes
+# 16 TB.
 defaults:
   - qwen7b
   - _self_

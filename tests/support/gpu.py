@@ -23,19 +23,14 @@ def only_simulated(reason):
 
 
 def skip_tracing_if_simulated():
-    """Run compiled functions eagerly, outside `tracing`. On the simulated device, Dynamo is most of a test's time."""
+    """On the simulated device, run compiled functions eagerly: Dynamo would be most of a test's time."""
     if simulated_gpu.is_active():
         torch.compiler.set_stance("force_eager")
 
 
 def without_tracing():
-    """Return the variables that do the same for a new interpreter."""
+    """Return the variables under which a new interpreter on the simulated device runs compiled functions eagerly."""
     return {"TORCH_COMPILE_DISABLE": "1"} if simulated_gpu.is_active() else {}
-
-
-def tracing():
-    """Return a context in which compiled functions are traced, as they always are on a real GPU."""
-    return torch.compiler.set_stance("default")
 
 
 @contextmanager
