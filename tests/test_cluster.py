@@ -27,7 +27,7 @@ CLONE_NEWUTS, CLONE_NEWNET = 0x04000000, 0x40000000
 def in_new_processes(*calls):
     """Run each `(function, *arguments)` at once, in a process that has imported PyTorch and not joined a job."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["megarlhf.parallel.world", "megarlhf.config.load", "pytest"])
+    context.set_forkserver_preload(["tests.support.preload"])  # all tests share the one server
     with context.Pool(len(calls), maxtasksperchild=1) as pool:
         results = [pool.apply_async(function, arguments) for function, *arguments in calls]
         return [result.get(timeout=120) for result in results]
@@ -44,7 +44,7 @@ connections = [socket.create_connection(master) for _ in range(150)]
 world().gather(None)
 rendezvous.store().clone().set("as the watchdog", "does")
 dropped = select.select(connections, [], [], 0)[0]
-print("connected:", sum(world().gather(len(connections) - len(dropped))))
+os.write(1, b"connected: %d\\n" % sum(world().gather(len(connections) - len(dropped))))  # both ranks print
 """
 
 

@@ -88,8 +88,7 @@ def _start(run, arguments, cwd, environment, output):
 
 
 def _run_in_place(arguments):
-    for finalizer in list(weakref.finalize._registry):  # the server's temporary folders must outlive this process
-        finalizer.atexit = False
+    _forget_the_servers_exit_handlers()
     try:
         if arguments[0] == "-m":
             sys.argv = arguments[1:]
@@ -100,6 +99,13 @@ def _run_in_place(arguments):
             runpy.run_path(sys.argv[0], run_name="__main__")
     finally:
         atexit._run_exitfuncs()  # multiprocessing would leave without them
+
+
+def _forget_the_servers_exit_handlers():
+    """They remove its temporary folders, such as wandb's, which later processes still need."""
+    atexit._clear()
+    weakref.finalize._registry.clear()
+    atexit.register(weakref.finalize._exitfunc)
 
 
 def _run_new_interpreter(arguments):
