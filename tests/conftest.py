@@ -6,7 +6,10 @@ import pytest
 from tests.support import models
 
 # Workers take whole files, in order. These start first, so that no worker is left with a long one at the end.
-LONGEST_FILES = ["layouts", "resume", "scale", "nccl", "examples", "recipes", "kernels", "vision", "memory"]
+LONGEST_FILES = [
+    *("layouts", "resume", "scale", "examples", "kernels", "vision", "verl", "ppo"),
+    *("nccl", "recipes", "memory", "training", "benchmark", "host_syncs"),
+]
 
 
 def pytest_configure(config):
