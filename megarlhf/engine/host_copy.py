@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from megarlhf.parallel.layout import round_up
+
 _LARGEST_SLAB = 2**30  # bytes
 _SMALLEST_SLAB = 2**16
 
@@ -14,7 +16,7 @@ def slab_sizes(total: int) -> list[int]:
 
     PyTorch rounds each pinned block up to a power of two, so a block for each storage can take twice what it holds.
     """
-    whole_slabs, rest = divmod(total + -total % _SMALLEST_SLAB, _LARGEST_SLAB)
+    whole_slabs, rest = divmod(round_up(total, _SMALLEST_SLAB), _LARGEST_SLAB)
     return [_LARGEST_SLAB] * whole_slabs + [2**bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
 

@@ -65,7 +65,9 @@ class Role:
         self.source, self.dtype, self.max_tokens, self.team = source, dtype, max_tokens, Team(ranks)
         source.architecture.check(layout, len(self.team.ranks))
         self.weight_map, self.mesh = source.weight_map(self.purpose, training is not None), Mesh(layout, self.team)
-        self.packer = Packer(layout, self.mesh.replicas, max_tokens, self.purpose != "reward", token_alignment())
+        self.packer = Packer(
+            layout, self.mesh.replicas, max_tokens, per_token=self.purpose != "reward", alignment=token_alignment()
+        )
         self._moe = training.moe if training else MoEConfig()
         self.replays = bool(getattr(self._moe, "replay_routing", False))
         self.updates = 0

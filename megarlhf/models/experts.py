@@ -148,7 +148,7 @@ class Mixture(nn.Module):
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
 
     def _exchange(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        """Run rows on the ranks of their experts. Each copy of them replaces the last, since they are the peak."""
+        """Run rows on the ranks of their experts. `rows` is rebound at each step, which frees the previous copy."""
         group, all_to_all = self._mesh.experts, tensor_parallel.all_to_all
         leaving = counts.view(self._ranks, -1)
         arriving = all_to_all(group, leaving)

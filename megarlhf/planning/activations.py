@@ -35,18 +35,18 @@ def working_bytes(weights: WeightMap, layout: Layout, stage: int, work: Pass) ->
     kinds = {sparse: _estimate_layer(model, layout, work, sparse) for sparse in (False, True)}
     layers = [kinds[layer in model.expert_layers] for layer in layout.layers(model.layers, stage)]
     if not work.learns:
-        held, passing = 0.0, max(layer.kept for layer in layers)
+        held, temporary = 0.0, max(layer.kept for layer in layers)
     elif work.recompute:
         held = _rows_in_flight(layout, stage, work) * len(layers) * _stream_bytes(model, layout, work)
-        passing = max(layer.kept + layer.temporary for layer in layers)
+        temporary = max(layer.kept + layer.temporary for layer in layers)
     else:
         held = _rows_in_flight(layout, stage, work) * sum(layer.kept for layer in layers)
-        passing = max(layer.temporary for layer in layers)
+        temporary = max(layer.temporary for layer in layers)
     if stage == layout.pp - 1:
-        passing = max(passing, _head_bytes(weights, layout, work))
+        temporary = max(temporary, _head_bytes(weights, layout, work))
     if stage == 0 and work.learns:  # the embedding's gradient
-        passing = max(passing, aligned_share(model.embedding_rows, layout.tp) * model.hidden * work.itemsize)
-    return int(held + passing)
+        temporary = max(temporary, aligned_share(model.embedding_rows, layout.tp) * model.hidden * work.itemsize)
+    return int(held + temporary)
 
 
 def _rows_in_flight(layout: Layout, stage: int, work: Pass) -> float:
@@ -78,7 +78,8 @@ def _head_bytes(weights: WeightMap, layout: Layout, work: Pass) -> float:
 def _estimate_layer(model: Architecture, layout: Layout, work: Pass, sparse: bool) -> _Layer:
     # How many times its own width each keeps: a norm with what follows it, and SwiGLU with the product after it.
     norm, swiglu = (2, 3) if work.device == "cuda" else (3, 5)
-    tp, stream, column = layout.tp, _stream_bytes(model, layout, work), work.tokens * work.itemsize
+    tp, stream = layout.tp, _stream_bytes(model, layout, work)
+    column = work.tokens * work.itemsize  # the bytes of one column of a `[tokens, width]` activation
     kept = 2 * norm * stream + _attention_width(model, tp, norm) * column
     if not (sparse and (experts := model.experts)):
         ffn = aligned_share(model.ffn, tp)

@@ -64,7 +64,6 @@ class CUDAGraph:
     """The kernel calls of native/graph.h, with the collectives that were captured between them."""
 
     capturing = None
-    replays = 0  # of all graphs
 
     def __init__(self):
         self._address = None
@@ -82,7 +81,6 @@ class CUDAGraph:
         self._collectives.append((native.graph_size(self._address), run))
 
     def replay(self):
-        CUDAGraph.replays += 1
         torch.ops.simulated_gpu.check_pointers(self._address)
         done = 0
         for position, run_collective in [*self._collectives, (native.graph_size(self._address), do_nothing)]:
