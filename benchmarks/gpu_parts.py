@@ -128,7 +128,11 @@ def our_step(work: Workload, write: Write) -> None:
 def _extrapolate(maps: list[WeightMap], work: Workload, metrics: dict[str, Any], dtype: torch.dtype) -> float:
     """Return the step's tokens a second at all layers, if each phase keeps its share of its limit."""
     whole = [
-        WeightMap(replace(one.architecture, num_layers=work.shape.num_hidden_layers), one.scalar_head) for one in maps
+        WeightMap(
+            replace(one.architecture, layers=one.architecture.layers[:1] * work.shape.num_hidden_layers),
+            one.scalar_head,
+        )
+        for one in maps
     ]
     times = metrics["timing_s/gen"], metrics["timing_s/step"] - metrics["timing_s/gen"]
     limits = step_limit(*whole, work.groups(), dtype), step_limit(*maps, work.groups(), dtype)

@@ -28,7 +28,7 @@ def generation_limit(weights: WeightMap, groups: Sequence[Group], dtype: torch.d
     prefill = forward_flops(weights, [Group(group.prompt[:-1], []) for group in groups])
     cached = sum(len(group.prompt) + len(group.responses) * steps / 2 for group in groups)
     elements = weights.num_elements - (not model.tie_embeddings) * model.embedding_rows * model.hidden_size
-    elements += cached * 2 * model.num_layers * model.num_kv_heads * model.head_dim
+    elements += cached * model.cache_size(tp=1, max_length=1, itemsize=1).per_token
     by_flops = (forward_flops(weights, groups) - prefill) / peak_flops(dtype)
     return prefill / peak_flops(dtype), max(by_flops, steps * elements * dtype.itemsize / bandwidth())
 

@@ -5,6 +5,7 @@ that its optimizer holds, and nothing is gathered. Only a role's own ranks call 
 work; `export_role` needs no role and no other rank. Under LoRA, only the adapters and any scalar head are stored.
 """
 
+import math
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
@@ -29,7 +30,7 @@ from megarlhf.models.export import (
 )
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.world import world
-from megarlhf.weights.shard_slice import Box, ShardSlice, volume, whole_box
+from megarlhf.weights.shard_slice import Box, Shape, ShardSlice, volume, whole_box
 
 # A tensor is stored as `<prefix>/<its name in the weight map>`. The prefixes are in the order of `ParamShard.state`.
 _WEIGHTS = "weights"
@@ -218,15 +219,15 @@ def _vision_tower_chunks(role: Role) -> Iterator[TensorChunk]:
         yield TensorChunk(f"{_WEIGHTS}/{name}", shape, (0,) * len(shape), role.pretrained.read_whole(name))
 
 
-def _flat_range_to_boxes(shape: torch.Size, start: int, stop: int) -> Iterator[Box]:
-    """Cut a flat range of a vector or a matrix into at most three boxes: a partial row, whole rows, a partial row."""
-    if len(shape) == 1:
-        yield (range(start, stop),)
-        return
-    width = shape[1]
+def _flat_range_to_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Cut a flat range of a tensor into boxes. Of a matrix, those are a partial row, whole rows and a partial row."""
+    row_size = math.prod(shape[1:])
     while start < stop:
-        row, column = divmod(start, width)
-        num_whole_rows = 0 if column else (stop - start) // width
-        box = range(row, row + max(num_whole_rows, 1)), range(column, min(width, column + stop - start))
-        yield box
-        start += volume(box)
+        row, offset = divmod(start, row_size)
+        if not offset and (num_whole_rows := (stop - start) // row_size):
+            yield (range(row, row + num_whole_rows), *whole_box(shape[1:]))
+            start += num_whole_rows * row_size
+        else:
+            row_stop = min(row_size, offset + stop - start)
+            yield from ((range(row, row + 1), *box) for box in _flat_range_to_boxes(shape[1:], offset, row_stop))
+            start += row_stop - offset

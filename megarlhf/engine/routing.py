@@ -10,11 +10,11 @@ from torch import Tensor
 
 from megarlhf.data.group import Group
 from megarlhf.engine.packing import MicroBatch
-from megarlhf.models.layers.transformer_layer import RoutingHook
+from megarlhf.models.architecture import MoESpec
+from megarlhf.models.layers.layer_inputs import RoutingHook
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.device import to_device
 from megarlhf.parallel.world import world
-from megarlhf.weights.architecture import MoESpec
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Routing:
         assert moe
         self._model = model
         self._top_k = moe.top_k
+        self._moe_layers = moe.layers
         self._replay = replay
         self._aux_loss_grad = aux_loss_grad
         self._stage_layers = moe_layers_of_stage(model, model.mesh.coords.pp_rank)
@@ -51,7 +52,8 @@ class Routing:
             replayed = self._own_tokens(_sampler_routes(micro_batch))
         counted_layers = set()
 
-        def route(layer: int, scores: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        def route(layer_index: int, scores: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+            layer = self._moe_layers.index(layer_index)
             if replayed is not None:
                 chosen = replayed[:, self._stage_layers.index(layer)].long()
             with torch.set_grad_enabled(torch.is_grad_enabled() and self._aux_loss_grad is not None):

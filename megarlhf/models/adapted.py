@@ -13,7 +13,6 @@ from megarlhf.config.sections.lora import LoRAConfig
 from megarlhf.config.sections.model import resolve_model
 from megarlhf.config.sections.roles import TrainedConfig
 from megarlhf.errors import UserError, about
-from megarlhf.models.families import VISION_FAMILIES
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.world import world
 from megarlhf.weights.fingerprint import digest_file
@@ -105,8 +104,8 @@ class Adapted(Pretrained):
 
     def peft_name(self, name: str) -> str:
         """Map an internal name of a module or tensor to its name in Transformers' model, which PEFT goes by."""
-        if self.raw_config["model_type"] in VISION_FAMILIES and name.startswith("model."):
-            return VISION_FAMILIES[self.raw_config["model_type"]].language_prefixes[-1] + name.removeprefix("model.")
+        if self.family.vision and name.startswith("model."):
+            return self.family.vision.language_prefixes[-1] + name.removeprefix("model.")
         return name
 
     def peft_config(self, weight_map: WeightMap) -> dict[str, Any]:

@@ -4,8 +4,8 @@ Whether a fast path can run is decided here and nowhere else, in two steps:
 
 1. The machine: the device and the installed packages. `choose_kernels` turns each null of `kernels.*` into true or
    false by that, and `using_kernels` makes the result current for the process.
-2. The model: its dtype, its architecture and its layout. A run may have several models, so a layer asks one of the
-   `uses_*` functions about its own.
+2. The model: its dtype, its kinds of layer, each of which says what it needs, and its layout. A run may have several
+   models, so a layer asks one of the `uses_*` functions about its own.
 
 A path that is null falls back silently at either step. One that is set to true is refused instead, for the same
 reasons: at the first step by `choose_kernels`, and at the second by `check_required_kernels`.
@@ -18,26 +18,28 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, wraps
 from importlib.util import find_spec
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from megatron.core.extensions.transformer_engine import HAVE_TE
 
 from megarlhf.config.sections.kernels import KernelConfig
 from megarlhf.errors import UserError
 from megarlhf.parallel.layout import Layout
 from megarlhf.parallel.world import world
-from megarlhf.weights.architecture import Architecture
+
+if TYPE_CHECKING:
+    from megarlhf.models.architecture import Architecture
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _AMPERE = (8, 0)  # its compute capability
 _RECOMPILE_LIMIT = 64
+_PATHS_OF_ONE_KIND = {"grouped_experts": "an MoE model"}  # and what has such layers
 _chosen_stack: list[KernelConfig] = []
 
 
-class _Unmet(NamedTuple):
+class Unmet(NamedTuple):
     """A requirement of a fast path that does not hold."""
 
     need: str  # completes "it needs ..."
@@ -74,7 +76,7 @@ def choose_kernels(settings: KernelConfig) -> KernelConfig:
 
 
 def check_required_kernels(
-    settings: KernelConfig, dtype: torch.dtype, architecture: Architecture, layout: Layout, num_ranks: int
+    settings: KernelConfig, dtype: torch.dtype, architecture: "Architecture", layout: Layout, num_ranks: int
 ) -> None:
     """Refuse a path that is set to true, and that the actor would run without. The other arguments are the actor's."""
     with using_kernels(choose_kernels(settings)):  # one path may depend on another
@@ -103,7 +105,7 @@ def _default_choice() -> KernelConfig:
     return choose_kernels(KernelConfig())
 
 
-def _refusal(name: str, unmet: _Unmet) -> UserError:
+def _refusal(name: str, unmet: Unmet) -> UserError:
     remedy = f"{unmet.remedy}, or leave kernels.{name} out" if unmet.remedy else "Leave it out"
     return UserError(f"kernels.{name}=true needs {unmet.need}. {remedy}.")
 
@@ -116,19 +118,19 @@ def is_on(name: str, dtype: torch.dtype) -> bool:
     return bool(getattr(kernels(), name)) and not _unmet_by_dtype(name, dtype)
 
 
-def uses_flash_attention(dtype: torch.dtype, architecture: Architecture) -> bool:
+def uses_flash_attention(dtype: torch.dtype, architecture: "Architecture") -> bool:
     """Return whether a model's packed attention runs through FlashAttention, and not tile by tile."""
     return _runs("flash_attention", dtype, architecture)
 
 
-def uses_transformer_engine(dtype: torch.dtype, architecture: Architecture) -> bool:
+def uses_transformer_engine(dtype: torch.dtype, architecture: "Architecture") -> bool:
     """Return whether a model trains and scores with Transformer Engine's norms and linear layers."""
     return _runs("transformer_engine", dtype, architecture)
 
 
 def uses_grouped_experts(dtype: torch.dtype, hidden_size: int, ffn_hidden_size: int) -> bool:
     """Return whether experts of these sizes run as one grouped product, and not in a loop."""
-    return is_on("grouped_experts", dtype) and not _unmet_by_expert_sizes(hidden_size, ffn_hidden_size)
+    return is_on("grouped_experts", dtype) and not unmet_by_expert_sizes(hidden_size, ffn_hidden_size)
 
 
 def uses_overlap_grad_reduce(layout: Layout, num_ranks: int) -> bool:
@@ -136,90 +138,100 @@ def uses_overlap_grad_reduce(layout: Layout, num_ranks: int) -> bool:
     return bool(kernels().overlap_grad_reduce) and not _unmet_by_layout("overlap_grad_reduce", layout, num_ranks)
 
 
-def can_capture_decoding(dtype: torch.dtype, architecture: Architecture) -> bool:
+def can_capture_decoding(dtype: torch.dtype, architecture: "Architecture") -> bool:
     """Return whether a model's decoding step never waits for the host, as a CUDA graph requires."""
     return not _unmet_by_architecture("cuda_graphs", dtype, architecture)
 
 
-def _runs(name: str, dtype: torch.dtype, architecture: Architecture) -> bool:
+def _runs(name: str, dtype: torch.dtype, architecture: "Architecture") -> bool:
     return is_on(name, dtype) and not _unmet_by_architecture(name, dtype, architecture)
 
 
 # The requirements. Each function returns the first of a path's that does not hold, or None.
 
 
-def _unmet_by_machine(name: str) -> _Unmet | None:
+def _unmet_by_machine(name: str) -> Unmet | None:
     device_type = world().device.type
     if name == "onednn":
         if device_type == "cpu" and torch.backends.mkldnn.is_available():
             return None
-        return _Unmet("CPU ranks with oneDNN")
+        return Unmet("CPU ranks with oneDNN")
     if device_type != "cuda":
-        return None if name == "paged_attention" else _Unmet("a GPU")  # on CPU, it runs as sparse products
+        return None if name == "paged_attention" else Unmet("a GPU")  # on CPU, it runs as sparse products
 
     needs_ampere = name in ("flash_attention", "paged_attention", "grouped_experts")
     if needs_ampere and torch.cuda.get_device_capability() < _AMPERE:
-        return _Unmet("an Ampere GPU or a later one")
+        return Unmet("an Ampere GPU or a later one")
     if name in ("compile", "paged_attention"):
         has_compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
         if not (find_spec("triton") and has_compiler):
-            return _Unmet("Triton, and a C compiler for its launchers", "Install them")
-    if name == "transformer_engine" and not HAVE_TE:
-        return _Unmet("the extra `te`", "Install it")
+            return Unmet("Triton, and a C compiler for its launchers", "Install them")
+    if name == "transformer_engine" and not _has_transformer_engine():
+        return Unmet("the extra `te`", "Install it")
     return None
 
 
-def _unmet_by_dtype(name: str, dtype: torch.dtype) -> _Unmet | None:
+def _has_transformer_engine() -> bool:
+    from megatron.core.extensions.transformer_engine import HAVE_TE  # not at the top: planning needs no Megatron
+
+    return HAVE_TE
+
+
+def _unmet_by_dtype(name: str, dtype: torch.dtype) -> Unmet | None:
     if name in ("flash_attention", "grouped_experts") and dtype != torch.bfloat16:
-        return _Unmet("bfloat16", "Set model.dtype=bfloat16")
+        return Unmet("bfloat16", "Set model.dtype=bfloat16")
     if name == "onednn" and dtype != torch.float32:
-        return _Unmet("float32", "Set model.dtype=float32")
+        return Unmet("float32", "Set model.dtype=float32")
     # PyTorch has its sparse products in no shorter type.
     if name == "paged_attention" and dtype != torch.float32 and world().device.type == "cpu":
-        return _Unmet("float32 on CPU ranks", "Set model.dtype=float32")
+        return Unmet("float32 on CPU ranks", "Set model.dtype=float32")
     # Its fp32 products round to TF32, whatever PyTorch's setting is. Only NVIDIA's own variable stops that.
     if name == "transformer_engine" and dtype == torch.float32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
-        return _Unmet("bfloat16, since it rounds float32 to TF32", "Set model.dtype=bfloat16 or NVIDIA_TF32_OVERRIDE=0")
+        return Unmet("bfloat16, since it rounds float32 to TF32", "Set model.dtype=bfloat16 or NVIDIA_TF32_OVERRIDE=0")
     return None
 
 
-def _unmet_by_architecture(name: str, dtype: torch.dtype, model: Architecture) -> _Unmet | None:
-    if name == "flash_attention" and (model.head_dim % 8 or model.head_dim > 256):
-        return _Unmet(f"a head size that is a multiple of 8 and at most 256, and the model's is {model.head_dim}")
-
-    if name == "grouped_experts":
-        if not model.moe:
-            return _Unmet("an MoE model")
-        return _unmet_by_expert_sizes(model.hidden_size, model.moe.ffn_hidden_size)
-
-    if name == "cuda_graphs" and model.moe:
-        # The loop over experts asks the host for their sizes. So does PyTorch's grouped product, before Hopper.
-        if not uses_grouped_experts(dtype, model.hidden_size, model.moe.ffn_hidden_size):
-            return _Unmet("kernels.grouped_experts for an MoE model", "Set that to true to see what it needs")
-        if torch.cuda.get_device_capability()[0] not in (9, 10):
-            return _Unmet("a Hopper or Blackwell GPU (sm_9x or sm_10x) for an MoE model")
-
-    if name == "transformer_engine":
-        if model.moe or model.latent:  # its norms are part of the linear layers that these replace
-            return _Unmet("a model without MoE layers or latent attention")
-        # Megatron has one switch for several biases, and Transformer Engine's layers cannot drop one afterwards.
-        if model.output_bias != model.mlp_bias or (model.mlp_bias and not model.qkv_bias):
-            return _Unmet("a model with biases in all of its linear layers, in none, or only in QKV")
+def _unmet_by_architecture(name: str, dtype: torch.dtype, model: "Architecture") -> Unmet | None:
+    if name in _PATHS_OF_ONE_KIND and not any(name in kind.fast_paths for kind in model.kinds):
+        return Unmet(_PATHS_OF_ONE_KIND[name])
+    unmet_by_kind = (kind.unmet_need(name, dtype, model.hidden_size) for kind in model.kinds)
+    if unmet := next(filter(None, unmet_by_kind), None):
+        return unmet
+    if name == "transformer_engine" and model.common_pre_norm_eps is None:  # its norms are part of its linear layers
+        return Unmet("a model with the same norm before attention and before the MLP, in all layers")
     return None
 
 
-def _unmet_by_expert_sizes(hidden_size: int, ffn_hidden_size: int) -> _Unmet | None:
+def unmet_by_head_size(head_dim: int) -> Unmet | None:
+    """Return why flash attention cannot take heads of this size, or None if it can."""
+    if head_dim % 8 or head_dim > 256:
+        return Unmet(f"a head size that is a multiple of 8 and at most 256, and the model's is {head_dim}")
+    return None
+
+
+def unmet_by_experts_in_graph(dtype: torch.dtype, hidden_size: int, ffn_hidden_size: int) -> Unmet | None:
+    """Return why a CUDA graph cannot capture experts of these sizes, or None if it can."""
+    # The loop over experts asks the host for their sizes. So does PyTorch's grouped product, before Hopper.
+    if not uses_grouped_experts(dtype, hidden_size, ffn_hidden_size):
+        return Unmet("kernels.grouped_experts for an MoE model", "Set that to true to see what it needs")
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        return Unmet("a Hopper or Blackwell GPU (sm_9x or sm_10x) for an MoE model")
+    return None
+
+
+def unmet_by_expert_sizes(hidden_size: int, ffn_hidden_size: int) -> Unmet | None:
+    """Return why experts of these sizes cannot run as a grouped product, or None if they can."""
     if hidden_size % 8 or ffn_hidden_size % 8:  # PyTorch's grouped product wants rows that start at 16-byte bounds
-        return _Unmet(f"experts whose sizes are multiples of 8, and the model's are {hidden_size} x {ffn_hidden_size}")
+        return Unmet(f"experts whose sizes are multiples of 8, and the model's are {hidden_size} x {ffn_hidden_size}")
     return None
 
 
-def _unmet_by_layout(name: str, layout: Layout, num_ranks: int) -> _Unmet | None:
+def _unmet_by_layout(name: str, layout: Layout, num_ranks: int) -> Unmet | None:
     if name == "overlap_grad_reduce":
         if layout.fsdp:  # it schedules its own reductions
-            return _Unmet("Megatron's distributed optimizer", "Set actor.strategy=megatron")
+            return Unmet("Megatron's distributed optimizer", "Set actor.strategy=megatron")
         if num_ranks == layout.tp * layout.pp:
-            return _Unmet("several DP or CP ranks to reduce over", "Add ranks or lower actor.parallel.tp or pp")
+            return Unmet("several DP or CP ranks to reduce over", "Add ranks or lower actor.parallel.tp or pp")
     return None
 
 

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 from transformers import AutoConfig
 
 from megarlhf.errors import UserError
-from megarlhf.models.families import FAMILIES, VISION_FAMILIES
-from megarlhf.weights.architecture import ROPE_TYPES, Architecture
+from megarlhf.models.architecture import Architecture
+from megarlhf.models.families import find_family
+from megarlhf.models.families.family import Family
+from megarlhf.models.layers.rotary import check_rope_type
 from megarlhf.weights.config_files import read_config
 
 
 class ModelConfig(NamedTuple):
     """One `config.json`, in each of the forms that it is used in."""
 
+    family: Family
     raw: dict[str, Any]  # as the file has it
     whole: Any  # as Transformers reads it
     text: Any  # the language model's part of `whole`, which is all of it for a text model
@@ -30,10 +33,8 @@ class ModelConfig(NamedTuple):
 def load_model_config(folder: Path) -> ModelConfig:
     """Return the config of the model in a folder."""
     raw = read_config(folder)
-    model_type = raw.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UserError(f"model_type {model_type!r} is not supported. Supported: {', '.join(FAMILIES)}.")
-    _check_rope_type(raw, model_type)
+    family = find_family(raw.get("model_type"))
+    _check_rope_type(raw, family)
 
     try:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -41,24 +42,21 @@ def load_model_config(folder: Path) -> ModelConfig:
         raise UserError(f"Transformers refuses config.json ({' '.join(str(error).split())}).") from None
     text = whole.get_text_config()
     text.tie_word_embeddings = whole.tie_word_embeddings
-    if text.rope_parameters.get("partial_rotary_factor", 1) != 1:
-        raise UserError("partial_rotary_factor is not supported.")
 
     try:
-        architecture = FAMILIES[model_type](text)
+        architecture = family.describe(text)
     except (TypeError, ArithmeticError) as error:  # Transformers lets null and text stand for some numbers
         raise UserError(f"a size or factor in config.json is no usable number ({error}). Fix it.") from None
-    return ModelConfig(raw, whole, text, architecture, _fp8_block_size(raw))
+    return ModelConfig(family, raw, whole, text, architecture, _fp8_block_size(raw))
 
 
-def _check_rope_type(raw: dict[str, Any], model_type: str) -> None:
+def _check_rope_type(raw: dict[str, Any], family: Family) -> None:
     """Refuse a RoPE scaling that is not supported, under its old or its new key, before Transformers reads it."""
     text = raw.get("text_config") or raw
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
-    aliases = VISION_FAMILIES[model_type].rope_type_aliases if model_type in VISION_FAMILIES else ()
-    if rope_type not in (*ROPE_TYPES, *aliases):
-        raise UserError(f"rope type {rope_type!r} is not supported. Supported: {', '.join(ROPE_TYPES)}.")
+    if not (family.vision and rope_type in family.vision.rope_type_aliases):
+        check_rope_type(rope_type)
 
 
 def _fp8_block_size(raw: dict[str, Any]) -> list[int] | None:

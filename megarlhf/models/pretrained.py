@@ -20,7 +20,6 @@ from megarlhf.config.tasks import Part
 from megarlhf.data.chat import Codec
 from megarlhf.data.chat_template import ChatTemplate
 from megarlhf.errors import UserError, about
-from megarlhf.models.families import VISION_FAMILIES
 from megarlhf.models.model_config import load_model_config
 from megarlhf.models.score_padding import SKIPS_PAD, ScorePadding, choose_padding
 from megarlhf.models.template_check import check_chat_template
@@ -71,6 +70,7 @@ class Pretrained:
         with about(self._label):
             self.folder = find_folder(self.name, () if config_only else OPTIONAL_FILES)
             self._model_config = load_model_config(self.folder)
+            self.family = self._model_config.family
             self.raw_config = self._model_config.raw
             self.whole_config = self._model_config.whole
             self.config = self._model_config.text
@@ -159,7 +159,12 @@ class Pretrained:
         activity.heartbeat()
         if name in self.stored.headers:
             return self.stored.read(name, box)
-        return initial_values(name, shape, box, self.seed, self.config.initializer_range)
+        return initial_values(name, shape, box, self.seed, self.config.initializer_range, self._constants.get(name))
+
+    @cached_property
+    def _constants(self) -> dict[str, float | None]:
+        """For each tensor of the decoder, any value that its kind of layer wants it to start from."""
+        return {name: spec.initial_value for spec in self.architecture.decoder_specs() for name in spec.tensors}
 
     def key_of(self, name: str) -> str:
         """Map an internal tensor name to its checkpoint key."""
@@ -169,7 +174,7 @@ class Pretrained:
 
     def _name_of(self, key: str) -> str:
         """Map a checkpoint key to its internal name, in which a vision model's language model is a plain text model."""
-        family = VISION_FAMILIES.get(self.raw_config["model_type"])
+        family = self.family.vision
         if not family:
             return key
         if name_in_tower := family.tower_name(key):
@@ -179,7 +184,7 @@ class Pretrained:
     # The vision tower
 
     def _open_vision(self, processor_kwargs: dict[str, Any]) -> VisionProcessor | None:
-        family = VISION_FAMILIES.get(self.raw_config["model_type"])
+        family = self.family.vision
         if family is None:
             return None
         return VisionProcessor(family, self.whole_config, self.folder, self.tokenizer, processor_kwargs)

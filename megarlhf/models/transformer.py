@@ -5,8 +5,9 @@ micro-batch of prompts and responses, or one token for each running response in 
 dimension is always 1, and hidden states are `[tokens, 1, hidden]`. A forward pass is:
 
 1. The embedding, on the first PP rank. Image features replace the embeddings of image tokens.
-2. Megatron's `TransformerBlock`, of the layers in `layers/transformer_layer.py`. The caller decides which tokens attend
-   to which, by passing the attention function itself: over a micro-batch (`layers/attention.py`), or over the KV cache.
+2. Megatron's `TransformerBlock`, of the layers in `layers/decoder_layer.py`. The caller decides which tokens see which,
+   by passing the functions for attention and recurrence themselves: over a micro-batch (`layers/attention.py`,
+   `layers/recurrence.py`), or over the KV cache.
 3. On the last PP rank, the final norm, and the choice of the tokens that need an output.
 
 The head is not part of `forward`. A role applies it to the hidden states that are returned: `vocabulary` gives logits
@@ -17,28 +18,32 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
-from megatron.core.transformer import MegatronModule
+from megatron.core.transformer import MegatronModule, ModuleSpec
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from megarlhf.models.kernels import can_capture_decoding, uses_transformer_engine
+from megarlhf.models.kernels import can_capture_decoding, uses_flash_attention, uses_transformer_engine
 from megarlhf.models.layers.attention import packed_attention
-from megarlhf.models.layers.context_parallel import with_context_parallelism
-from megarlhf.models.layers.latent_attention import LatentAttention
+from megarlhf.models.layers.context_parallel import attend_across_cp, scan_across_cp
+from megarlhf.models.layers.decoder_layer import DecoderLayer
+from megarlhf.models.layers.layer_inputs import LayerInputs
 from megarlhf.models.layers.lm_head import Vocabulary
 from megarlhf.models.layers.lora import Adapters
-from megarlhf.models.layers.moe import MoELayer
+from megarlhf.models.layers.module_builder import ModuleBuilder
+from megarlhf.models.layers.recurrence import PackedScan
 from megarlhf.models.layers.rotary import RotaryEmbedding
 from megarlhf.models.layers.segments import Segment
-from megarlhf.models.layers.transformer_layer import LayerInputs, RMSNorm, layer_spec, transformer_config
+from megarlhf.models.megatron_config import megatron_config
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.vision.inputs import ImageEmbeddings, VisionInputs
 from megarlhf.parallel.device import to_device
@@ -99,7 +104,9 @@ class Transformer(MegatronModule):
         # Transformer Engine's layers gain nothing on the few tokens of decoding, and handle CUDA graphs their own way.
         # They also hide the norm's output, which an adapter needs.
         with_te = not decodes and not weight_map.lora and uses_transformer_engine(dtype, architecture)
-        super().__init__(transformer_config(architecture, layout, dtype, recompute, with_te))
+        te_norm_eps = architecture.common_pre_norm_eps if with_te else None
+        sizes = architecture.num_layers, architecture.hidden_size
+        super().__init__(megatron_config(*sizes, layout, dtype, recompute, te_norm_eps))
         self.pretrained = pretrained
         self.weight_map = weight_map
         self.mesh = mesh
@@ -109,18 +116,26 @@ class Transformer(MegatronModule):
         self.post_process = mesh.is_last_stage
         self.share_embeddings_and_output_weights = weight_map.tied
 
-        rope_dim = architecture.latent.qk_rope_head_dim if architecture.latent else architecture.head_dim
-        self.rotary = RotaryEmbedding(pretrained.config, rope_dim, world().device)
         vocab_rows = padded_shard_size(architecture.embedding_rows, layout.tp)  # of the embedding, on each TP rank
         vocab_start = mesh.coords.tp_rank * vocab_rows
         num_real_tokens = min(max(pretrained.vocab_size - vocab_start, 0), vocab_rows)
-        self.vocabulary = Vocabulary(mesh, vocab_start, num_real_tokens, pretrained.vocab_size)
+        self.vocabulary = Vocabulary(
+            mesh, vocab_start, num_real_tokens, pretrained.vocab_size, architecture.logit_softcap
+        )
         self._chunk_layers = layout.chunks(architecture.num_layers, mesh.coords.pp_rank)  # a range for each VPP chunk
 
+        modules = ModuleBuilder(
+            config=self.config,
+            mesh=mesh,
+            layer_index=0,
+            decodes=decodes,
+            rotary=cache(lambda rope: RotaryEmbedding(rope, world().device)),
+            with_transformer_engine=with_te,
+        )
         with torch.device("meta"):
             if mesh.is_first_stage:
                 self.embedding = self._build_embedding(vocab_start, vocab_rows)
-            self.blocks = [self._build_block(layers, with_te, decodes) for layers in self._chunk_layers]
+            self.blocks = [self._build_block(layers, modules) for layers in self._chunk_layers]
             for chunk, block in enumerate(self.blocks):
                 self.add_module(f"decoder{chunk or ''}", block)
             if mesh.is_last_stage:  # it only holds the head's parameters, and is never called
@@ -152,22 +167,24 @@ class Transformer(MegatronModule):
         embedding.word_embeddings.vocab_end_index = vocab_start + vocab_rows
         return embedding
 
-    def _build_block(self, layer_indices: range, with_te: bool, decodes: bool) -> TransformerBlock:
-        """Build one VPP chunk from Megatron's dense layers, and then swap in MLA and MoE where the model has them."""
+    def _build_block(self, layer_indices: range, modules: ModuleBuilder) -> TransformerBlock:
+        """Build one VPP chunk."""
         architecture = self.pretrained.architecture
+        layer_specs = [
+            ModuleSpec(
+                DecoderLayer, {"layer": architecture.layers[index], "modules": replace(modules, layer_index=index)}
+            )
+            for index in layer_indices
+        ]
         block = TransformerBlock(
             self.config,
-            TransformerBlockSubmodules([layer_spec(architecture, with_te) for _ in layer_indices], RMSNorm),
+            TransformerBlockSubmodules(layer_specs),
             pre_process=layer_indices.start == 0,
             post_process=layer_indices.stop == architecture.num_layers,
             pg_collection=self.mesh.megatron_groups,
         )
-        for layer_index, layer in zip(layer_indices, block.layers, strict=True):
-            if architecture.latent:
-                layer.self_attention = LatentAttention(self.config, architecture, self.mesh, layer_index)
-            if layer_index in architecture.expert_layers:
-                layer.mlp = MoELayer(self.config, architecture, self.mesh, layer_index, decodes)
-                layer.register_forward_pre_hook(_pass_routing_hook, with_kwargs=True)
+        if block.post_process:
+            block.final_layernorm = architecture.final_norm.build(modules)
         return block
 
     def _attach_adapters(self) -> None:
@@ -183,8 +200,7 @@ class Transformer(MegatronModule):
     def _clear_meta_parameters(self) -> dict[str, _Attribute]:
         """Set all parameters of the new modules to None, and return where each one of the weight map belongs.
 
-        The map decides which parameters exist. The others stay None: Megatron has one switch for several biases, for
-        instance, and so builds some that the model does not have.
+        The map decides which parameters exist. The others stay None, such as the head's own weight if it is tied.
         """
         attributes = {}
         for local_name, tensor in [*self.named_parameters(), *self.named_buffers()]:
@@ -192,7 +208,7 @@ class Transformer(MegatronModule):
             module_path, _, attribute_name = local_name.rpartition(".")
             module = self.get_submodule(module_path)
             if name in self.param_specs:
-                assert tensor.shape == self.shapes[name], name
+                assert tensor.shape == self.shapes[name], f"{name} is {tensor.shape}, and its spec {self.shapes[name]}"
                 attributes[name] = _Attribute(module, attribute_name)
             if name in self.param_specs or isinstance(tensor, nn.Parameter):
                 setattr(module, attribute_name, None)
@@ -316,8 +332,11 @@ class Transformer(MegatronModule):
                     [micro_batch.tokens[cp_slice], micro_batch.positions[cp_slice]], torch.long
                 )
                 inputs = {"tokens": tokens, "positions": positions}
-            attend = packed_attention(micro_batch.segments, world().device, self.dtype, self.pretrained.architecture)
-            return inputs | {"attend": with_context_parallelism(attend, self.mesh.cp_group)}
+            with_flash = uses_flash_attention(self.dtype, self.pretrained.architecture)
+            attend = packed_attention(micro_batch.segments, world().device, with_flash)
+            cp_group = self.mesh.cp_group
+            scan = PackedScan(micro_batch.segments)
+            return inputs | {"attend": attend_across_cp(attend, cp_group), "scan": scan_across_cp(scan, cp_group)}
 
         return build_inputs
 
@@ -341,7 +360,7 @@ class Transformer(MegatronModule):
         if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
             # The embedding is frozen. Activation recomputation skips a layer's backward if its input needs no gradient.
             hidden = hidden.detach().requires_grad_()
-        inputs = LayerInputs(qkv_format="thd", cos_sin=self.rotary.cos_sin(positions), **layer_inputs)
+        inputs = LayerInputs(positions=positions, **layer_inputs)
         hidden = block(hidden, attention_mask=None, packed_seq_params=inputs)
         if not block.post_process:
             return hidden
@@ -351,6 +370,8 @@ class Transformer(MegatronModule):
     def _embed(self, tokens: Tensor, image_embeddings: ImageEmbeddings | None) -> Tensor:
         """Return the tokens' embeddings. With sequence parallelism, a TP rank gets only its part of the tokens."""
         hidden = self.embedding(tokens[None], None)
+        if (scale := self.pretrained.architecture.embedding_scale) != 1:
+            hidden = hidden * torch.tensor(scale, dtype=self.dtype).item()  # rounded, as the model was trained with it
         if image_embeddings is None:
             return hidden
         first_token = self.mesh.coords.tp_rank * len(hidden) if self.config.sequence_parallel else 0
@@ -376,11 +397,3 @@ class Transformer(MegatronModule):
 def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard of an FSDP DTensor, or any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def _pass_routing_hook(layer: Any, args: object, kwargs: dict[str, Any]) -> None:
-    """Hand a pass's routing hook to an MoE layer, since Megatron gives an MLP nothing but the hidden states.
-
-    This is a forward pre-hook of the transformer layer, so it also runs when that layer is recomputed.
-    """
-    layer.mlp.routing_hook = kwargs["packed_seq_params"].route

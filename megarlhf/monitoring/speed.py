@@ -44,37 +44,27 @@ def forward_flops(weights: WeightMap, groups: Sequence[Group]) -> int:
 
     Each prompt counts once for all its responses, and the prefix that all prompts share counts once in all.
     """
-    num_tokens = 0  # through the transformer layers
-    num_logits = 0  # tokens through the language-model head
-    attention_pairs = 0  # of a query and a key
+    model = weights.architecture
+    mixing_macs = cache(model.mixing_macs)
+    multiply_adds = 0
+
+    def layer_macs(context_length: int, length: int) -> int:
+        """Return the layers' multiply-accumulates for `length` tokens that follow `context_length` others."""
+        return weights.num_active_elements * length + mixing_macs(context_length + length) - mixing_macs(context_length)
+
     for group in groups:
         prompt_length = len(group.prompt)
-        num_tokens += prompt_length
-        attention_pairs += _causal_pairs(prompt_length)
+        multiply_adds += layer_macs(0, prompt_length)
         for response in responses_of([group]):
-            num_tokens += response.num_inputs
-            num_logits += response.num_trained
-            trunk_inputs = len(response.trunk) - 1
-            attention_pairs += prompt_length * response.num_inputs + _causal_pairs(trunk_inputs)
+            multiply_adds += layer_macs(prompt_length, len(response.trunk) - 1)
             for fork, span in response.branch_spans():
-                branch_inputs = span.stop - span.start - 1
-                attention_pairs += fork * branch_inputs + _causal_pairs(branch_inputs)
+                multiply_adds += layer_macs(prompt_length + fork, span.stop - span.start - 1)
+            if not weights.scalar_head:
+                multiply_adds += model.embedding_rows * model.hidden_size * response.num_trained
 
     prefix_length = len(shared_prefix([group.prompt for group in groups]))
-    num_repeats = len(groups) - 1
-    num_tokens -= num_repeats * prefix_length
-    attention_pairs -= num_repeats * _causal_pairs(prefix_length)
-
-    model = weights.architecture
-    multiply_adds = weights.num_active_elements * num_tokens + model.attention_macs_per_pair * attention_pairs
-    if not weights.scalar_head:
-        multiply_adds += model.embedding_rows * model.hidden_size * num_logits
+    multiply_adds -= (len(groups) - 1) * layer_macs(0, prefix_length)
     return 2 * multiply_adds
-
-
-def _causal_pairs(length: int) -> int:
-    """Return the number of pairs of a query and a key in causal attention over `length` tokens."""
-    return length * (length + 1) // 2
 
 
 @cache

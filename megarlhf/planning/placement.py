@@ -9,8 +9,8 @@ from megarlhf.config.roles import REWARD_ROLE, roles_of
 from megarlhf.config.schema import Config, within
 from megarlhf.config.sections.roles import RoleConfig, TrainedConfig
 from megarlhf.errors import UserError
+from megarlhf.models.architecture import Architecture
 from megarlhf.parallel.layout import Layout, divisors
-from megarlhf.weights.architecture import Architecture
 
 _RANK_OR_RANGE = re.compile(r"\s*(?P<first>\d{1,9})(?:\s*-\s*(?P<last>\d{1,9}))?\s*")
 
@@ -110,7 +110,7 @@ def _check_moe_settings(name: str, role: TrainedConfig, model: Architecture) -> 
             continue
         if not model.moe:
             raise UserError(f"{name}.moe.{key} would have no effect: the model has no experts. Leave it out.")
-        if key == "bias_update_rate" and not model.moe.sigmoid:
+        if key == "bias_update_rate" and not model.moe.has_balancing_bias:
             raise UserError(f"{name}.moe.{key} would have no effect: the model has no routing bias. Leave it out.")
 
 

@@ -181,12 +181,19 @@ def _phase_table(plan: Plan) -> Iterator[str]:
 
 
 def _describe_rollout(rollout: RolloutPlan) -> Iterator[str]:
-    cache_bytes = rollout.cache_tokens * rollout.kv_bytes_per_token
-    yield (
-        f"Generation at {rollout.layout.describe()} holds {_gib(rollout.weight_bytes)} GiB of weights. "
-        f"The KV cache has room for {rollout.cache_tokens:,} tokens on each DP rank ({_gib(cache_bytes)} GiB), "
-        f"and can use {rollout.usable_cache_tokens:,}."
-    )
+    size = rollout.cache_size
+    sentences = [f"Generation at {rollout.layout.describe()} holds {_gib(rollout.weight_bytes)} GiB of weights."]
+    if size.per_token:
+        sentences.append(
+            f"The KV cache has room for {rollout.cache_tokens:,} tokens on each DP rank "
+            f"({_gib(rollout.cache_tokens * size.per_token)} GiB), and can use {rollout.usable_cache_tokens:,}."
+        )
+    if size.per_sequence:
+        sentences.append(
+            f"Recurrent layers and sliding windows keep {size.per_sequence / 2**20:,.1f} MiB for each sequence, with "
+            f"room for {rollout.cache.num_states:,} of the {rollout.usable_cache.num_states:,} that could run at once."
+        )
+    yield " ".join(sentences)
     received, full_gather = rollout.reshard_bytes()
     yield (
         f"Resharding moves {_gib(received)} GiB in all, {received / max(full_gather, 1):.1%} of a full all-gather's "

@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megarlhf.config.schema import Config
+from megarlhf.models.kinds.cache_spec import CacheSize
 from megarlhf.parallel.layout import Layout, RankCoords
 from megarlhf.planning.activations import Workload, peak_activation_bytes
 from megarlhf.planning.machine import Machine
 from megarlhf.planning.role_plan import RolePlan
 from megarlhf.planning.state import model_state
+from megarlhf.rollout.cache_budget import CacheCapacity, fit_cache
 from megarlhf.rollout.scheduler import BLOCK_SIZE, blocks_for
 from megarlhf.weights.limits import BUCKET_BYTES
 from megarlhf.weights.reshard_plan import Holders, Resharding
@@ -95,7 +97,7 @@ class RolloutPlan:
         """The higher of two peaks: the reshard with its buffers, and a prefill beside the KV cache."""
         actor = self.actor
         buffers = min(BUCKET_BYTES, 2 * (self.weight_bytes - self.shared_bytes(0)))
-        cache = min(self.cache_tokens, self.usable_cache_tokens) * self.kv_bytes_per_token
+        cache = self.cache.bytes(self.cache_size)
         prefill_tokens = min(actor.settings.ppo_max_token_len_per_gpu, self.usable_cache_tokens)
         prefill = Workload(prefill_tokens, self.num_running, 1, actor.itemsize, actor.device)
         activations = peak_activation_bytes(actor.weight_map, self.layout, 0, prefill)
@@ -112,33 +114,51 @@ class RolloutPlan:
         """The sequences that may run at once."""
         return min(self.num_seqs, self.config.rollout.max_num_seqs)
 
+    @cached_property
+    def cache_size(self) -> CacheSize:
+        """The bytes of one token, and of one sequence's state, in a rank's KV cache."""
+        max_length = self.actor.lengths.prompt + self.config.data.max_response_length
+        return self.actor.weight_map.architecture.cache_size(self.layout.tp, max_length, self.actor.itemsize)
+
     @property
-    def kv_bytes_per_token(self) -> int:
-        """The size of one token in a rank's KV cache."""
-        model = self.actor.weight_map.architecture
-        return model.num_layers * math.prod(model.kv_cache_shape(self.layout.tp)) * self.actor.itemsize
+    def cache_budget(self) -> int:
+        """The bytes that the KV cache may take."""
+        free = max(self.machine.usable_memory - self._state_bytes.decoding, 0)
+        return int(free * self.config.rollout.gpu_memory_utilization)
+
+    @cached_property
+    def cache(self) -> CacheCapacity:
+        """The KV cache that the engine would allocate."""
+        if not self.fits_one_sequence:
+            return CacheCapacity(0, 0)
+        return fit_cache(self.cache_size, self.cache_budget, self._cache_for(1, 1), self.usable_cache)
 
     @property
     def cache_tokens(self) -> int:
-        """The tokens that the KV cache has room for."""
-        free = max(self.machine.usable_memory - self._state_bytes.decoding, 0)
-        return (
-            int(free * self.config.rollout.gpu_memory_utilization / self.kv_bytes_per_token) // BLOCK_SIZE * BLOCK_SIZE
-        )
+        """The tokens that the KV cache has room for, beside its states. With windows alone, all that it uses."""
+        if not self.cache_size.per_token:
+            return self.cache.num_blocks * BLOCK_SIZE
+        state_bytes = self.cache._replace(num_blocks=0).bytes(self.cache_size)
+        return max(self.cache_budget - state_bytes, 0) // (BLOCK_SIZE * self.cache_size.per_token) * BLOCK_SIZE
+
+    @property
+    def usable_cache(self) -> CacheCapacity:
+        """The KV cache that all running sequences, and paused episodes, would fill at their longest."""
+        num_cached = self.num_seqs if self.config.runs_episodes else self.num_running
+        return self._cache_for(math.ceil(num_cached / self.config.rollout.n), num_cached)
 
     @property
     def usable_cache_tokens(self) -> int:
-        """The tokens that the KV cache would hold with all running sequences, and paused episodes, at their longest."""
-        num_cached = self.num_seqs if self.config.runs_episodes else self.num_running
-        return self._slots_for(math.ceil(num_cached / self.config.rollout.n), num_cached)
+        """The tokens in `usable_cache`."""
+        return self.usable_cache.num_blocks * BLOCK_SIZE
 
     @property
     def fits_one_sequence(self) -> bool:
         """Whether the KV cache has room for the longest prompt with one response."""
-        return self.cache_tokens >= self._slots_for(num_prompts=1, num_responses=1)
+        return self._cache_for(num_prompts=1, num_responses=1).bytes(self.cache_size) <= self.cache_budget
 
-    def _slots_for(self, num_prompts: int, num_responses: int) -> int:
-        """Return the slots that prompts and responses of the greatest length take, in whole blocks."""
+    def _cache_for(self, num_prompts: int, num_responses: int) -> CacheCapacity:
+        """Return the KV cache that prompts and responses of the greatest length take."""
         prompt_blocks = blocks_for(self.actor.lengths.prompt)
         response_blocks = blocks_for(self.config.data.max_response_length)
-        return BLOCK_SIZE * (num_prompts * prompt_blocks + num_responses * response_blocks)
+        return CacheCapacity(num_prompts * prompt_blocks + num_responses * response_blocks, num_responses)

@@ -1,6 +1,6 @@
 """A rough model of a step's time, to rank layouts by. Its constants are guesses for H100 nodes, never measured."""
 
-from megarlhf.parallel.layout import Layout, ceil_div
+from megarlhf.parallel.layout import Layout
 from megarlhf.planning.machine import Machine
 from megarlhf.planning.plan import Plan
 from megarlhf.planning.role_plan import RolePlan
@@ -101,8 +101,10 @@ def _generation_seconds(rollout: RolloutPlan) -> float:
 
     # On average, a running sequence is half done.
     cached_tokens_per_seq = prompt_length / samples_per_prompt + response_length / 2
-    batch_size = min(rollout.num_running, rollout.cache_tokens / cached_tokens_per_seq)
-    bytes_read = rollout.weight_bytes + batch_size * (prompt_length + response_length / 2) * rollout.kv_bytes_per_token
+    size = rollout.cache_size
+    batch_size = min(rollout.num_running, rollout.cache.num_states, rollout.cache_tokens / cached_tokens_per_seq)
+    cache_bytes_per_seq = (prompt_length + response_length / 2) * size.per_token + size.per_sequence
+    bytes_read = rollout.weight_bytes + batch_size * cache_bytes_per_seq
     decoding_step = (
         max(bytes_read / _MEMORY_BANDWIDTH, batch_size * flops / _FLOPS_PER_SECOND)
         + actor.weight_map.architecture.num_layers * _LAYER_LATENCY
@@ -127,10 +129,8 @@ def _generation_collectives_seconds(rollout: RolloutPlan, num_tokens: float) -> 
 
 
 def _flops_per_token(role: RolePlan, layout: Layout) -> float:
-    """Return one TP rank's forward FLOPs. Attention, about a third, gains nothing from TP beyond its KV heads."""
-    num_kv_heads = role.weight_map.architecture.num_kv_heads
-    padding = (2 + ceil_div(num_kv_heads, layout.tp) * layout.tp / num_kv_heads) / 3
-    return 2 * role.weight_map.num_active_elements * padding / layout.tp
+    """Return one TP rank's forward FLOPs. Attention gains nothing from TP beyond its KV heads."""
+    return 2 * role.weight_map.active_elements_per_rank(layout.tp)
 
 
 def _bandwidth(machine: Machine, num_ranks: int) -> float:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megarlhf.models.layers.attention_options import PLAIN_ATTENTION, AttentionOptions
+
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
@@ -36,11 +38,12 @@ class SparseAttention:
             check_invariants=False,
         )
 
-    def __call__(self, query: Tensor, kv_cache: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, kv_cache: Tensor, options: AttentionOptions = PLAIN_ATTENTION) -> Tensor:
         """Attend in fp32. `kv_cache` is one layer's, `[2 or 1, kv_heads, blocks, block_size, head_dim]`."""
         keys = kv_cache[0].flatten(0, 2)
         values = kv_cache[-1].flatten(0, 2)
         scores = torch.sparse.sampled_addmm(self._pattern, query.flatten(0, 1), keys.T, alpha=query.shape[2] ** -0.5)
-        probs = self._dense_scores.put_(self._dense_indices, scores.values()).softmax(1).take(self._dense_indices)
+        dense_scores = self._dense_scores.put_(self._dense_indices, options.cap(scores.values()))
+        probs = options.softmax(dense_scores.view(*query.shape[:2], 1, -1)).take(self._dense_indices)
         output = F.embedding_bag(self._columns, values, self._row_starts[:-1], mode="sum", per_sample_weights=probs)
         return output.view(query.shape)

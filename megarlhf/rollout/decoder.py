@@ -1,7 +1,6 @@
 """Decoding in bursts: the host sets a batch up, and the device runs several steps before the host reads the tokens."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +11,14 @@ from megarlhf.models.kernels import kernels
 from megarlhf.parallel.device import to_device, token_alignment
 from megarlhf.parallel.layout import round_up
 from megarlhf.parallel.world import world
-from megarlhf.rollout.model_runner import DecodeState, ModelRunner
+from megarlhf.rollout.decode_state import DecodeState
+from megarlhf.rollout.model_runner import ModelRunner
 from megarlhf.rollout.sampling import SampledTokens, SamplingParams, noise_keys, sample_tokens
 from megarlhf.rollout.scheduler import Sequence
 from megarlhf.rollout.stop_checker import StopChecker
 
 BURST = {"cpu": 1, "cuda": 16}  # decoding steps. A sequence that finishes within a burst idles through the rest of it.
-_NUM_VECTORS = 4  # the fields of `DecodeState` besides the block table
+_NUM_VECTORS = 5  # the tensors of `DecodeState` besides the block table
 
 
 def graph_batch_size(num_seqs: int) -> int:
@@ -53,6 +53,8 @@ class Decoder:
         self._model = runner.model
         self._sampling = sampling
         self._stop_checker = StopChecker(runner.model.pretrained, sampling)
+        self._has_states = runner.cache.has_states
+        self._final_ids = to_device(sorted(self._stop_checker.final_ids), torch.long)
         batch_size = graph_batch_size(max_num_seqs)
         self._vectors = torch.zeros(_NUM_VECTORS, batch_size, dtype=torch.long, device=world().device)
         self._block_table = self._vectors.new_zeros(batch_size, max_blocks + 1)  # each ends with the null block
@@ -76,7 +78,7 @@ class Decoder:
         self._needs_exact_top_p = False
         tokens, log_probs, accepted = (values.T.tolist() for values in sampled)  # the host waits for the device here
         for index, sequence in enumerate(sequences):
-            self._append_tokens(sequence, zip(tokens[index], log_probs[index], accepted[index], strict=True))
+            self._append_tokens(sequence, list(zip(tokens[index], log_probs[index], accepted[index], strict=True)))
         return [sequence for sequence in sequences if self._is_finished(sequence)]
 
     def run_burst(self, state: DecodeState, keys: Tensor, exact_top_p: bool) -> SampledTokens:
@@ -93,22 +95,28 @@ class Decoder:
             sampled = sample_tokens(logits, step_keys, vocabulary, self._sampling, exact_top_p)
             steps.append(sampled)
             state.tokens[:num_seqs] = sampled.tokens
+            if self._has_states:  # an episode goes on from the state at its turn's end, so nothing more is fed to that
+                has_ended = (sampled.tokens[:, None] == self._final_ids).any(1)
+                state.state_slots[:num_seqs].masked_fill_(has_ended, self._runner.cache.null_state_slot)
             # A sequence that has reached its limit keeps writing to the slot after its last, which no token owns.
             state.num_generated[:num_seqs].add_(1).clamp_(max=self._sampling.max_tokens)
         return SampledTokens(*(torch.stack(values) for values in zip(*steps, strict=True)))
 
-    def _append_tokens(self, sequence: Sequence, sampled: Iterable[tuple[int, float, bool]]) -> None:
+    def _append_tokens(self, sequence: Sequence, sampled: list[tuple[int, float, bool]]) -> None:
         """Append a burst's tokens to a sequence, up to its end or to the first token that top-p has not accepted."""
-        for token, log_prob, accepted in sampled:
+        for step, (token, log_prob, accepted) in enumerate(sampled, 1):
             if not math.isfinite(log_prob):
                 raise FloatingPointError("The model's logits are not finite. Check its weights and the learning rate.")
             if not accepted:  # the next burst samples this position again, with the same noise
                 self._needs_exact_top_p = True
+                sequence.is_state_ahead = self._has_states
                 return
             sequence.tokens.append(token)
             sequence.log_probs.append(log_prob)
             sequence.has_stopped = self._stop_checker.stops(sequence.current_turn)
             if self._is_finished(sequence):
+                only_host_saw_end = sequence.has_stopped and token not in self._stop_checker.final_ids  # a stop string
+                sequence.is_state_ahead = self._has_states and only_host_saw_end and step < len(sampled)
                 return
 
     def _is_finished(self, sequence: Sequence) -> bool:
@@ -124,17 +132,21 @@ class Decoder:
             table_width = 1 + max((len(seq.request.blocks) + len(seq.blocks) for seq in sequences), default=0)
         batch_size = round_up(batch_size, token_alignment())
 
+        cache = self._runner.cache
         vectors = np.zeros((batch_size, _NUM_VECTORS), np.int64)
-        host_table = np.full((batch_size, table_width), self._runner.cache.null_block, np.int64)
+        vectors[:, -1] = cache.null_state_slot
+        host_table = np.full((batch_size, table_width), cache.null_block, np.int64)
         for index, sequence in enumerate(sequences):
             request = sequence.request
-            vectors[index] = sequence.next_input, request.num_prefilled, len(sequence.tokens), request.last_position
+            lengths = request.num_prefilled, len(sequence.tokens)
+            vectors[index] = sequence.next_input, *lengths, request.last_position, self._runner.state_slot_of(sequence)
             blocks = request.blocks + sequence.blocks
             host_table[index, : len(blocks)] = blocks
 
-        tokens, num_prefilled, num_generated, first_position = self._vectors[:, :batch_size].copy_(to_device(vectors).T)
+        on_device = self._vectors[:, :batch_size].copy_(to_device(vectors).T)
+        tokens, num_prefilled, num_generated, first_position, state_slots = on_device
         block_table = self._block_table[:batch_size, :table_width].copy_(to_device(host_table))
-        return DecodeState(tokens, num_prefilled, num_generated, block_table, first_position)
+        return DecodeState(tokens, num_prefilled, num_generated, block_table, first_position, state_slots)
 
     def _noise_keys(self, sequences: list[Sequence], num_steps: int) -> Tensor:
         """Return the keys of a burst's noise, `[steps, seqs]`: hashes of seed, step, prompt, sample and position."""

@@ -17,8 +17,9 @@ from megarlhf.models.layers.linear import prepack_for_onednn
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
+from megarlhf.rollout.cache_budget import CacheCapacity, fit_cache
 from megarlhf.rollout.decoder import BURST, Decoder
-from megarlhf.rollout.kv_cache import KVCache, block_bytes
+from megarlhf.rollout.kv_cache import KVCache
 from megarlhf.rollout.model_runner import ModelRunner
 from megarlhf.rollout.reshard import Resharder
 from megarlhf.rollout.routes import exchange_routes, with_routes
@@ -171,17 +172,21 @@ class HybridEngine:
         model_inputs = model.input_builder(request.prompt for request in requests)
         max_blocks_per_seq = blocks_for(longest_prompt - 1) + blocks_for(sampling.max_tokens)
         max_cached_seqs = len(sequences) if responder else min(len(sequences), self._max_num_seqs)
-        usable_blocks = _usable_blocks(requests, max_cached_seqs, sampling.max_tokens)
-        num_blocks = min(self._affordable_blocks(model, max_blocks_per_seq), usable_blocks)
+        max_length = longest_prompt + sampling.max_tokens
+        usable = CacheCapacity(_usable_blocks(requests, max_cached_seqs, sampling.max_tokens), max_cached_seqs)
+        capacity = self._affordable_cache(model, max_length, CacheCapacity(max_blocks_per_seq, 1), usable)
         if sampling.max_tokens >= _MIN_TOKENS_TO_PACK_WEIGHTS:
             prepack_for_onednn(weight for name, weight in model.weights.items() if not model.param_specs[name].experts)
 
         burst = BURST[world().device.type]
-        cache = KVCache(model, num_blocks, record_routes)
+        cache = KVCache(model, capacity, max_length, record_routes)
         runner = ModelRunner(model, cache)
         (max_batch_size,) = model.mesh.max_across_ep(min(len(sequences), self._max_num_seqs))
         decoder = Decoder(runner, sampling, max_batch_size, max_blocks_per_seq)
-        scheduler = Scheduler(sequences, num_blocks, sampling.max_tokens, self._max_num_seqs, burst)
+        num_states = capacity.num_states if cache.has_states else None
+        scheduler = Scheduler(
+            sequences, capacity.num_blocks, sampling.max_tokens, self._max_num_seqs, burst, num_states
+        )
         turns = TurnExchange(responder, scheduler, model.mesh, sampling.max_tokens) if responder else None
 
         while any(model.mesh.max_across_ep(scheduler.num_unfinished)):
@@ -198,27 +203,33 @@ class HybridEngine:
             cache.read_routes(finished)
             if turns:
                 turns.pause(finished)
-                turns.resume_answered(is_idle=not any(model.mesh.max_across_ep(len(batch))))
             else:
                 scheduler.free(finished)
+            for sequence in batch:
+                if sequence.is_state_ahead:
+                    scheduler.preempt(sequence)
+            if turns:
+                turns.resume_answered(is_idle=not any(model.mesh.max_across_ep(len(batch))))
         return _Counts(
             preemptions=scheduler.num_preemptions,
             prefill_tokens=runner.num_prefilled,
             idle_seconds=turns.idle_seconds / model.mesh.dp_size if turns else 0,
         )
 
-    def _affordable_blocks(self, model: Transformer, max_blocks_per_seq: int) -> int:
-        """Return the blocks that fit in the KV cache's memory on every rank. TP ranks must agree, to stay in step."""
-        budget = min(world().all_gather(world().free_memory())) * self._gpu_memory_utilization
-        num_blocks = int(budget) // block_bytes(model)
-        if num_blocks < max_blocks_per_seq:
-            needed = max_blocks_per_seq * block_bytes(model)
+    def _affordable_cache(
+        self, model: Transformer, max_length: int, for_one_response: CacheCapacity, usable: CacheCapacity
+    ) -> CacheCapacity:
+        """Return the KV cache that fits in its memory on every rank. TP ranks must agree, to stay in step."""
+        size = model.pretrained.architecture.cache_size(model.mesh.layout.tp, max_length, model.dtype.itemsize)
+        budget = int(min(world().all_gather(world().free_memory())) * self._gpu_memory_utilization)
+        needed = for_one_response.bytes(size)
+        if needed > budget:
             raise SharedError(
                 f"The KV cache needs {needed / 2**20:.1f} MiB for one response, and rollout.gpu_memory_utilization="
                 f"{self._gpu_memory_utilization} of the free memory is {budget / 2**20:.1f} MiB. "
                 "Raise it, or raise rollout.tp, or set actor.offload=true."
             )
-        return num_blocks
+        return fit_cache(size, budget, for_one_response, usable)
 
 
 def _usable_blocks(requests: abc.Iterable[Request], max_cached_seqs: int, max_tokens: int) -> int:

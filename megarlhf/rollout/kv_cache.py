@@ -1,30 +1,26 @@
-"""The memory of the paged KV cache.
+"""The memory of the KV cache. What a layer keeps in it, the layer's kind says (`models/kinds/cache_spec.py`).
 
-It is cut into blocks of `BLOCK_SIZE` tokens. A slot holds one token, and its number is `block * BLOCK_SIZE + offset`.
+Full attention has blocks of `BLOCK_SIZE` tokens. A slot holds one token, and is number `block * BLOCK_SIZE + offset`.
+
+A layer with a sliding window has one block of the window's length for each state slot. It is a ring: a sequence's token
+number `i` takes the offset `i % window`. A recurrent layer has its state for each state slot (`state_slots.py`).
 """
 
-import math
+from collections import abc
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megarlhf.engine.routing import route_dtype
+from megarlhf.models.kinds.cache_spec import KVSpec
+from megarlhf.models.layers.recurrence import Tensors
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.device import to_device
 from megarlhf.parallel.world import world
+from megarlhf.rollout.cache_budget import CacheCapacity
 from megarlhf.rollout.scheduler import BLOCK_SIZE, Sequence
-
-
-def block_bytes(model: Transformer) -> int:
-    """Return the bytes that one block takes on this rank, over all layers."""
-    return math.prod(_cache_shape(model, num_blocks=1)) * model.dtype.itemsize
-
-
-def _cache_shape(model: Transformer, num_blocks: int) -> tuple[int, ...]:
-    architecture = model.pretrained.architecture
-    num_tensors, num_kv_heads, head_dim = architecture.kv_cache_shape(model.mesh.layout.tp)
-    return architecture.num_layers, num_tensors, num_kv_heads, num_blocks, BLOCK_SIZE, head_dim
+from megarlhf.rollout.state_slots import NUM_RESERVED_SLOTS
 
 
 def slots_of(blocks: list[int], num_tokens: int) -> list[int]:
@@ -33,22 +29,56 @@ def slots_of(blocks: list[int], num_tokens: int) -> list[int]:
     return slots.ravel()[:num_tokens].tolist()
 
 
-class KVCache:
-    """This rank's keys and values and, with `record_routes`, the MoE experts that were chosen for each cached token.
+def ring_slots_of(state_slot: int, window: int, token_numbers: range) -> list[int]:
+    """Return the slots of some of a sequence's tokens in a layer with a sliding window."""
+    return [state_slot * window + number % window for number in token_numbers]
 
-    `kv` is `[layers, 2, kv_heads, blocks, BLOCK_SIZE, head_dim]`. Latent attention (MLA) has 1 in place of the 2: its
-    latent is both key and value.
+
+class KVCache:
+    """This rank's keys, values and states and, with `record_routes`, the MoE experts that each cached token chose.
+
+    `kv` has, by layer, `[2, kv_heads, blocks, block_size, head_dim]`. Latent attention (MLA) has 1 in place of the 2:
+    its latent is both key and value. `states` has, by layer, tensors `[state slots, heads, ...]`.
     """
 
-    def __init__(self, model: Transformer, num_blocks: int, record_routes: bool = False) -> None:
-        self.null_block = num_blocks  # an extra block, which pads block tables and takes the writes of padding tokens
-        # Zeros, because masked slots are still multiplied by their weight of zero and must not be NaN.
-        self.kv = torch.zeros(_cache_shape(model, num_blocks + 1), dtype=model.dtype, device=world().device)
+    def __init__(
+        self, model: Transformer, capacity: CacheCapacity, max_length: int, record_routes: bool = False
+    ) -> None:
+        """`max_length` is the most tokens of a prompt and its response together."""
+        # An extra block and an extra state slot pad the tables, and take the writes of padding tokens.
+        self.null_block = capacity.num_blocks
+        num_blocks = capacity.num_blocks + 1
+        num_state_slots = capacity.num_states + NUM_RESERVED_SLOTS
+        self.null_state_slot = num_state_slots - 1
+        self.kv_specs: dict[int, KVSpec] = {}
+        self.kv: dict[int, Tensor] = {}
+        self.states: dict[int, Tensors] = {}
+
+        def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            """Zeros, because masked slots are still multiplied by their weight of zero and must not be NaN."""
+            return torch.zeros(shape, dtype=dtype, device=world().device)
+
+        architecture = model.pretrained.architecture
+        for layer, spec in architecture.cache_specs(model.mesh.layout.tp, max_length).items():
+            if isinstance(spec, KVSpec):
+                blocks = (num_state_slots, spec.window) if spec.window else (num_blocks, BLOCK_SIZE)
+                self.kv_specs[layer] = spec
+                self.kv[layer] = zeros((spec.num_tensors, spec.num_heads, *blocks, spec.head_dim), model.dtype)
+            else:
+                self.states[layer] = tuple(
+                    zeros((num_state_slots, spec.num_heads, *tensor.shape), tensor.dtype(model.dtype))
+                    for tensor in spec.tensors
+                )
+
         self._routes: Tensor | None = None  # `[moe_layers, slots, top_k]`
-        moe = model.pretrained.architecture.moe
-        if record_routes and moe:
-            shape = len(moe.layers), (num_blocks + 1) * BLOCK_SIZE, moe.top_k
-            self._routes = self.kv.new_zeros(shape, dtype=route_dtype(moe))
+        self._moe_layers = architecture.expert_layers
+        if record_routes and (moe := architecture.moe):
+            self._routes = zeros((len(moe.layers), num_blocks * BLOCK_SIZE, moe.top_k), route_dtype(moe))
+
+    @property
+    def has_states(self) -> bool:
+        """Whether any layer uses the state slots."""
+        return bool(self.states) or any(spec.window for spec in self.kv_specs.values())
 
     @property
     def records_routes(self) -> bool:
@@ -59,10 +89,38 @@ class KVCache:
         """Write `[2 or 1, tokens, kv_heads, head_dim]` to one slot for each token."""
         self.kv[layer].flatten(2, 3).index_copy_(2, slots, keys_and_values.transpose(1, 2))
 
-    def write_routes(self, moe_layer: int, slots: Tensor, experts: Tensor) -> None:
+    def read_states(self, layer: int, state_slots: Tensor) -> Tensors:
+        """Return a copy of a recurrent layer's states in some slots."""
+        return tuple(tensor.index_select(0, state_slots) for tensor in self.states[layer])
+
+    def write_states(self, layer: int, state_slots: Tensor, states: abc.Iterable[Tensor]) -> None:
+        """Write a recurrent layer's states to some slots."""
+        for tensor, values in zip(self.states[layer], states, strict=True):
+            tensor.index_copy_(0, state_slots, values)
+
+    def clear_states(self, state_slots: list[int]) -> None:
+        """Give some slots the state before a sequence's first token. A ring needs nothing, since none of it is read."""
+        if state_slots:
+            indices = to_device(state_slots)
+            for tensors in self.states.values():
+                for tensor in tensors:
+                    tensor.index_fill_(0, indices, 0)
+
+    def copy_states(self, copies: list[tuple[int, int]]) -> None:
+        """Copy from state slot to state slot, in all layers. All sources are read before any is overwritten."""
+        if not copies:
+            return
+        sources, targets = to_device(list(zip(*copies, strict=True)))
+        for layer in self.states:
+            self.write_states(layer, targets, self.read_states(layer, sources))
+        for layer, rings in self.kv.items():
+            if self.kv_specs[layer].window:
+                rings.index_copy_(2, targets, rings.index_select(2, sources))
+
+    def write_routes(self, layer: int, slots: Tensor, experts: Tensor) -> None:
         """Write the chosen experts, `[tokens, top_k]`, to one slot for each token."""
         assert self._routes is not None
-        self._routes[moe_layer].index_copy_(0, slots, experts.to(self._routes.dtype))
+        self._routes[self._moe_layers.index(layer)].index_copy_(0, slots, experts.to(self._routes.dtype))
 
     def read_routes(self, finished: list[Sequence]) -> None:
         """Set the `routes` of sequences that have finished a turn, before their blocks are freed.

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megarlhf.models.layers.attention_options import PLAIN_ATTENTION, AttentionOptions
+
 _TARGET_PROGRAMS = 256  # about two for each of a large GPU's multiprocessors
 _MAX_SPLITS = 16
 
@@ -19,6 +21,7 @@ def paged_attention(
     num_generated: Tensor,
     block_table: Tensor,
     rope_dim: int = 0,
+    options: AttentionOptions = PLAIN_ATTENTION,
 ) -> Tensor:
     """Attend from one token of each sequence, `[num_seqs, heads, head_dim]`, to all of its cached tokens.
 
@@ -27,7 +30,8 @@ def paged_attention(
     value.
 
     A small batch would leave the GPU idle, so each sequence's keys are then split among several programs, whose
-    outputs are merged by their logsumexp, as in Flash-Decoding.
+    outputs are merged by their logsumexp, as in Flash-Decoding. A sink is merged like one more split, whose output is
+    zero. A window is not this kernel's business: the cache of such a layer holds nothing older.
     """
     num_seqs, num_heads, head_dim = query.shape
     if rope_dim:  # a latent is so wide that a program takes only a few of the heads that read it
@@ -35,7 +39,8 @@ def paged_attention(
     num_kv_heads = kv_cache.shape[1]
     num_splits = min(max(_TARGET_PROGRAMS // (num_seqs * num_kv_heads), 1), _MAX_SPLITS)
 
-    output_dtype = query.dtype if num_splits == 1 else torch.float32
+    needs_merge = num_splits > 1 or options.sinks is not None
+    output_dtype = torch.float32 if needs_merge else query.dtype
     outputs = query.new_empty((num_splits, num_seqs, num_heads, head_dim - rope_dim), dtype=output_dtype)
     logsumexps = query.new_empty((num_splits, num_seqs, num_heads), dtype=torch.float32)
     paged_attention_kernel[num_seqs, num_kv_heads, num_splits](
@@ -49,14 +54,18 @@ def paged_attention(
         logsumexps,
         kv_cache.stride(1),
         block_table.stride(0),
-        **kernel_constants(query, kv_cache, rope_dim),
+        **kernel_constants(query, kv_cache, rope_dim, options.softcap),
     )
-    if num_splits == 1:
+    if not needs_merge:
         return outputs[0]
-    return (logsumexps.softmax(0)[..., None] * outputs).sum(0).to(query.dtype)
+    if options.sinks is not None:
+        logsumexps = torch.cat([logsumexps, options.sinks.float().expand(1, num_seqs, -1)])
+    return (logsumexps.softmax(0)[:num_splits, :, :, None] * outputs).sum(0).to(query.dtype)
 
 
-def kernel_constants(query: Tensor, kv_cache: Tensor, rope_dim: int = 0) -> dict[str, Any]:
+def kernel_constants(
+    query: Tensor, kv_cache: Tensor, rope_dim: int = 0, softcap: float | None = None
+) -> dict[str, Any]:
     """Return the kernel's compile-time arguments."""
     group_size = query.shape[1] // kv_cache.shape[1]
     value_dim = query.shape[2] - rope_dim
@@ -71,6 +80,7 @@ def kernel_constants(query: Tensor, kv_cache: Tensor, rope_dim: int = 0) -> dict
         "TILE_SIZE": min(max(2**14 // (padded_value_dim * query.itemsize), 16), 64),  # keys in one turn of the loop
         "KV_BLOCK_SIZE": kv_cache.shape[3],
         "SCALE": query.shape[2] ** -0.5,
+        "SOFTCAP": softcap or 0.0,
     }
 
 
@@ -100,6 +110,7 @@ def paged_attention_kernel(
     TILE_SIZE: tl.constexpr,
     KV_BLOCK_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ) -> None:
     """Attend from the query heads that share one KV head, in one sequence, to one split of its keys.
 
@@ -146,7 +157,10 @@ def paged_attention_kernel(
             rope_key_ptrs = key_cache_ptr + slot_starts + VALUE_DIM + rope_columns[None, :]
             rope_keys = tl.load(rope_key_ptrs, in_split[:, None] & rope_mask, 0.0)
             scores = tl.dot(rope_queries, tl.trans(rope_keys), scores, input_precision="ieee")
-        scores = tl.where(in_split[None, :], scores * SCALE, -1e30)
+        scores *= SCALE
+        if SOFTCAP:
+            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # that is tanh, which Triton lacks
+        scores = tl.where(in_split[None, :], scores, -1e30)
 
         new_max_score = tl.maximum(max_score, tl.max(scores, 1))
         weights = tl.exp(scores - new_max_score[:, None])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megarlhf.data.image_tokens import next_position
+from megarlhf.rollout.state_slots import StateMoves, StateSlots
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 
@@ -56,6 +57,8 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)  # generated so far, with an episode's replies between its turns
     log_probs: list[float] = field(default_factory=list)  # NaN for the tokens of a reply
     blocks: list[int] = field(default_factory=list)
+    state_slot: int | None = None  # while it has blocks, in a model with recurrent layers or sliding windows
+    is_state_ahead: bool = False  # a burst has fed its state slot tokens that it did not keep, which cannot be undone
     has_stopped: bool = False  # its last token is an EOS or a stop id, or completes a stop string
     turn_start: int = 0  # the index of the first token after the last reply
     num_unfed: int = 0  # the tokens that a reply has added, and for which the KV cache still lacks as many entries
@@ -77,8 +80,12 @@ class Sequence:
         return self.tokens[self.turn_start :] if self.turn_start else self.tokens
 
 
-# The prompts to prefill, each with those of its sequences that were preempted and whose tokens are recomputed.
-PrefillBatch = dict[Request, list[Sequence]]
+class Admitted(NamedTuple):
+    """What must be done for the sequences that have just been started, before they decode."""
+
+    # The prompts to prefill, each with those of its sequences that were preempted and whose tokens are recomputed.
+    prefills: dict[Request, list[Sequence]]
+    state_moves: StateMoves
 
 
 class Scheduler:
@@ -92,9 +99,19 @@ class Scheduler:
     """
 
     def __init__(
-        self, sequences: list[Sequence], num_blocks: int, max_tokens: int, max_num_seqs: int, burst: int
+        self,
+        sequences: list[Sequence],
+        num_blocks: int,
+        max_tokens: int,
+        max_num_seqs: int,
+        burst: int,
+        num_states: int | None = None,
     ) -> None:
-        """`max_tokens` limits a response. `burst` is the most tokens that a sequence gains between two calls."""
+        """`max_tokens` limits a response. `burst` is the most tokens that a sequence gains between two calls.
+
+        `num_states` is the number of state slots, if the model needs one for each sequence that has blocks.
+        """
+        self._state_slots = None if num_states is None else StateSlots(num_states)
         self.waiting = deque(sequences)
         self.running: list[Sequence] = []
         self.paused: dict[SequenceId, Sequence] = {}
@@ -119,25 +136,28 @@ class Scheduler:
     def extend_running(self) -> None:
         """Give every running sequence the blocks for its next burst, and preempt others until that is possible."""
         while sum(map(self._blocks_missing, self.running)) > len(self._free_blocks):
-            self._preempt_one()
+            self.preempt(self._cached_sequences()[-1])  # the one that was paused last, or else the newest
         for sequence in self.running:
             sequence.blocks += self._allocate(self._blocks_missing(sequence))
 
-    def admit(self, max_prefill_tokens: int) -> PrefillBatch:
+    def admit(self, max_prefill_tokens: int) -> Admitted:
         """Start waiting sequences, in order, and return what must be prefilled for them in one forward pass.
 
-        The first prefill may exceed `max_prefill_tokens`. Call this until it returns nothing.
+        The first prefill may exceed `max_prefill_tokens`. Call this until it returns no prefills.
         """
         prompt_blocks = sum(len(request.blocks) for request in self._cached_requests)
         unreserved_blocks = self._num_blocks - prompt_blocks - sum(map(self._blocks_reserved, self._cached_sequences()))
-        batch: PrefillBatch = {}
+        state_slots = self._state_slots
+        batch: dict[Request, list[Sequence]] = {}
         batch_tokens = 0
-        while self.waiting and len(self.running) < self._max_num_seqs:
+        while self.waiting and len(self.running) < self._max_num_seqs and (not state_slots or state_slots.has_free):
             sequence = self.waiting[0]
             request = sequence.request
             new_prompt_blocks = 0 if request in self._cached_requests else blocks_for(request.num_prefilled)
             was_preempted = bool(sequence.tokens)
-            needs_prefill = new_prompt_blocks > 0 or was_preempted
+            needs_prefill = (
+                new_prompt_blocks > 0 or was_preempted or (state_slots and state_slots.needs_prefill(request))
+            )
 
             unreserved_blocks -= new_prompt_blocks + self._blocks_reserved(sequence)
             if needs_prefill:
@@ -150,12 +170,16 @@ class Scheduler:
             self._cached_requests[request] = None
             request.blocks += self._allocate(new_prompt_blocks)
             sequence.blocks = self._allocate(self._blocks_needed(sequence))
+            if state_slots and was_preempted:
+                sequence.state_slot = state_slots.allocate()
+            elif state_slots:
+                sequence.state_slot = state_slots.allocate_with_prompt(request)
             self.running.append(self.waiting.popleft())
             if needs_prefill:
                 batch.setdefault(request, [])
             if was_preempted:
                 batch[request].append(sequence)
-        return batch
+        return Admitted(batch, state_slots.take_moves() if state_slots else StateMoves())
 
     def take_replies(self, max_prefill_tokens: int) -> list[Sequence]:
         """Return resumed sequences whose replies must be prefilled in one forward pass. Call it like `admit`."""
@@ -190,12 +214,12 @@ class Scheduler:
         self._stop_running(sequences)
         self._release(sequences)
 
-    def _preempt_one(self) -> None:
-        """Take the blocks of the sequence that was paused last or, if no paused one has any, of the newest."""
-        victim = self._cached_sequences()[-1]
-        if victim.id not in self.paused:
-            self.waiting.appendleft(self.running.pop())
-        self._release([victim])
+    def preempt(self, sequence: Sequence) -> None:
+        """Take the blocks and the state of a running or paused sequence. If it goes on, it is prefilled again."""
+        if sequence.id not in self.paused:
+            self.running.remove(sequence)
+            self.waiting.appendleft(sequence)
+        self._release([sequence])
         self.num_preemptions += 1
 
     def _cached_sequences(self) -> list[Sequence]:
@@ -214,6 +238,10 @@ class Scheduler:
         for sequence in sequences:
             self._free_blocks += sequence.blocks
             sequence.blocks = []
+            if self._state_slots and sequence.state_slot is not None:
+                self._state_slots.free(sequence.state_slot)
+            sequence.state_slot = None
+            sequence.is_state_ahead = False
             sequence.num_unfed = 0  # if it runs again, all of its tokens are prefilled
         requests_in_use = {sequence.request for sequence in self._cached_sequences()}
         if self.waiting:

@@ -23,12 +23,12 @@ class StopChecker:
     def __init__(self, model: Pretrained, sampling: SamplingParams) -> None:
         self._tokenizer = model.tokenizer
         self._eos_ids = model.eos_ids
-        self._final_ids = frozenset([*model.eos_ids, *sampling.stop_token_ids])
+        self.final_ids = frozenset([*model.eos_ids, *sampling.stop_token_ids])
         self._strings = _stop_strings(model.tokenizer, sampling.stop) if sampling.stop else None
 
     def stops(self, tokens: Sequence[int]) -> bool:
         """Return whether a response ends with its last token, given that it has not ended with an earlier one."""
-        if tokens[-1] in self._final_ids:
+        if tokens[-1] in self.final_ids:
             return True
         return self._strings is not None and self._strings.completed_by_last(tokens)
 

@@ -11,12 +11,16 @@ from megarlhf.weights.shard_slice import Box, Shape, as_slices
 NEW_HEAD = "score.weight"  # the tensor of a scalar head that the checkpoint does not have
 
 
-def initial_values(name: str, shape: Shape, box: Box, seed: int | None, std: float) -> Tensor:
-    """Return a box of a new tensor: zeros for a bias or a scalar head, ones for a norm, and else normal noise.
+def initial_values(
+    name: str, shape: Shape, box: Box, seed: int | None, std: float, constant: float | None = None
+) -> Tensor:
+    """Return a box of a new tensor: any `constant`, zeros for a bias or a scalar head, ones for a vector, or noise.
 
     The whole tensor is drawn, from the seed and its name alone, so that every layout gets the same model.
     """
     index = as_slices(box)
+    if constant is not None:
+        return torch.full(shape, constant)[index]
     if name.endswith("bias") or name == NEW_HEAD:
         return torch.zeros(shape)[index]
     if len(shape) == 1:

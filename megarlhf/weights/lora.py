@@ -116,7 +116,9 @@ class AdapterSpecs:
         """Return the spec of a parameter that is split as the weight is, or else replicated."""
         parameter = f"{self.module}.{name}"
         if is_split:
-            return replace(
-                self.weight, parameter=parameter, tensors=tensors, interleaved=False, is_linear=False, is_adapter=True
-            )
+            # A B has the rows of its weight tensor, and so any sections of that.
+            sections = {module_of(tensor) + B_SUFFIX: sizes for tensor, sizes in self.weight.sections.items()}
+            sections = {tensor: sizes for tensor, sizes in sections.items() if tensor in tensors}
+            adapter = replace(self.weight, parameter=parameter, tensors=tensors, is_linear=False, is_adapter=True)
+            return replace(adapter, sections=sections, interleaved=bool(sections))
         return ParamSpec(parameter, tensors, self.weight.layer, is_adapter=True)

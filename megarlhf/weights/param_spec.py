@@ -14,9 +14,9 @@ KV groups for that reason: a zero query head beside real keys and values would o
 """
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 
 from megarlhf.parallel.layout import Layout, RankCoords, ceil_div, padded_shard_size
 from megarlhf.weights.shard_slice import Box, Shape, ShardSlice, whole_box
@@ -32,17 +32,22 @@ class ParamSpec:
     units: int | None = None  # how many the ranks split among them; None if every TP rank has the whole parameter
     dim: int = 0  # along which the tensors are fused and split: 0 if column-parallel, 1 if row-parallel
     interleaved: bool = False  # the tensors alternate unit by unit, as QKV does; else they follow each other
+    # For a tensor that is itself fused from sections, such as all queries, all keys and all values: their sizes along
+    # `dim`. Each section is split into the units like a tensor of its own.
+    sections: dict[str, tuple[int, ...]] = field(default_factory=dict)
     experts: bool = False  # a unit is one expert's whole tensors, and they are split over TP x EP ranks, not TP
     aligned: bool = False  # a unit is one row or column, and a rank's shard is padded for the tensor cores
     is_router_bias: bool = False  # DeepSeek-V3's: it has no gradient, is fp32 in any model, and is never sharded
     is_linear: bool = False  # the weight of linear layers in the decoder, which LoRA can adapt
     is_adapter: bool = False  # a LoRA adapter's A or B
+    initial_value: float | None = None  # of all of its elements in a model with random weights, if it is not the usual
 
     @property
     def sharding_key(self) -> Hashable:
         """All that decides how it is split. Specs with equal keys differ only in their names and their layer."""
         shapes = tuple(self.tensors.values())
-        return shapes, self.units, self.dim, self.interleaved, self.experts, self.aligned, self.is_router_bias
+        flags = self.interleaved, self.experts, self.aligned, self.is_router_bias
+        return shapes, tuple(self.sections.values()), self.units, self.dim, flags
 
     def shape(self, layout: Layout) -> Shape:
         """Return the shape of the parameter that each rank computes with, padding included."""
@@ -89,6 +94,15 @@ class ParamSpec:
         fused_shape[self.dim] = sum(shape[self.dim] for shape in shapes)
         return tuple(fused_shape)
 
+    @cached_property
+    def _all_sections(self) -> list[tuple[str, range]]:
+        """Each tensor's name with the indices, along `dim`, of each of its sections. Most tensors are one section."""
+        return [
+            (name, range(start, stop))
+            for name, shape in self.tensors.items()
+            for start, stop in pairwise(accumulate(self.sections.get(name, [shape[self.dim]]), initial=0))
+        ]
+
     def _units_among(self, num_ranks: int) -> int:
         """Return how many units each of `num_ranks` ranks has room for."""
         if self.aligned:
@@ -105,11 +119,11 @@ class ParamSpec:
 
         position = 0  # along `dim` of the parameter
         for unit in range(first_unit, end_unit, units_per_slice):
-            for name, shape in self.tensors.items():
-                unit_size = shape[self.dim] // num_units
-                box = list(whole_box(shape))
-                box[self.dim] = range(unit * unit_size, min(unit + units_per_slice, end_unit) * unit_size)
-                offset = [0] * len(shape)
+            for name, section in self._all_sections:
+                unit_size = len(section) // num_units
+                box = list(whole_box(self.tensors[name]))
+                box[self.dim] = section[unit * unit_size : min(unit + units_per_slice, end_unit) * unit_size]
+                offset = [0] * len(box)
                 offset[self.dim] = position
                 yield ShardSlice(name, tuple(box), self.parameter, tuple(offset))
                 position += units_per_slice * unit_size  # past any padding too
@@ -126,4 +140,4 @@ class ParamSpec:
             first_row = index * shape[0]
             # Under FSDP most of them are stored on other ranks, and skipping those here saves time.
             if stored_rows.start < first_row + shape[0] and first_row < stored_rows.stop:
-                yield ShardSlice(name, whole_box(shape), self.parameter, (first_row, 0))
+                yield ShardSlice(name, whole_box(shape), self.parameter, (first_row, *[0] * (len(shape) - 1)))

@@ -62,7 +62,7 @@ def test_installed_from_a_wheel_it_learns_the_toy_task_in_any_folder(tmp_path):
         ("rollout.temprature=1", "Did you mean rollout.temperature?"),
         ("actor.parallel.tp=4", "Valid tp x pp: 1x1, 1x2, 2x1."),
         ("data.val_files=nowhere.jsonl", "data.val_files: nowhere.jsonl does not exist."),
-        ("model.path=./gpt2", "Supported: llama, qwen2, qwen3, qwen3_moe, "),
+        ("model.path=./gpt2", "Supported: deepseek_v3, gemma2, "),
     ],
 )
 def test_bad_input_gets_one_message_from_the_whole_job(tmp_path, override, message):

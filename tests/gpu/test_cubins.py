@@ -4,7 +4,8 @@ import pytest
 import torch
 from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 
-from megarlhf.models.layers import flash_attention, lm_head, moe, rotary
+from megarlhf.models.layers import flash_attention, lm_head, rotary
+from megarlhf.models.layers.activations import ClampedSwiGLU, activate, geglu, swiglu
 from megarlhf.rollout import paged_attention, sampling
 from megarlhf.rollout.scheduler import BLOCK_SIZE
 from tests.support import gpu
@@ -42,7 +43,10 @@ def call_merge_attention(tokens):
 
 
 def call_activate(tokens):
-    backward(moe._activate(activations(tokens, 2 * EXPERT_FFN).requires_grad_(), empty(tokens).requires_grad_()))
+    for activation in (swiglu, ClampedSwiGLU(1.702, 7.0)):
+        gate_up = activations(tokens, 2 * EXPERT_FFN).requires_grad_()
+        backward(activate(activation, gate_up, empty(tokens).requires_grad_()))
+    backward(activate(geglu, activations(tokens, 1, 2 * FFN).requires_grad_()))
 
 
 def call_swiglu(tokens):
@@ -74,7 +78,7 @@ def call_log_masses(tokens):
 FUSED_CALLS = {
     kernel_name(rotary.rotate): call_rotate,
     kernel_name(flash_attention.merge_attention): call_merge_attention,
-    kernel_name(moe._activate): call_activate,
+    kernel_name(activate): call_activate,
     kernel_name(lm_head._softmax_statistics): call_statistics,
     kernel_name(lm_head._logits_gradient): call_gradient,
     kernel_name(sampling._perturb): call_perturb,

@@ -22,8 +22,8 @@ LAYERS = {"LayerNormLinear", "Linear"}
 OPTIMIZER = {"FusedAdam"}
 WITHOUT_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}  # so that its fp32 products can be held to fp32's tolerances
 
-DENSE_MODELS = ["llama", "llama_bias", "qwen2", "qwen3_no_bias", "reward"]
-MODELS_WITH_OUR_LAYERS = ["qwen3", "deepseek"]  # a bias that its layers cannot express; experts and latent attention
+DENSE_MODELS = ["llama", "llama_bias", "qwen2", "qwen3", "qwen3_no_bias", "reward"]
+MODELS_WITH_OUR_LAYERS = ["deepseek"]  # experts and latent attention
 LAYOUTS = {
     "tp=2": Layout(tp=2),
     "tp=2 without sequence parallelism": Layout(tp=2, sequence_parallel=False),

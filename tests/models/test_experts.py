@@ -11,8 +11,8 @@ from megarlhf import Group, UserError, build_actor
 from megarlhf.models.kernels import kernels, using_kernels
 from megarlhf.parallel.layout import ceil_div
 from megarlhf.rollout.decoder import BURST
-from megarlhf.rollout.kv_cache import block_bytes
 from tests.support import cases, mixtures, oracle
+from tests.support.cases import block_bytes
 from tests.support.models import edit_model
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [4, 8]}

@@ -13,13 +13,38 @@ import torch
 from megarlhf import Layout, UserError
 from megarlhf.config.sections.kernels import KernelConfig
 from megarlhf.models import kernels
-from megarlhf.weights.architecture import Architecture, LatentAttentionSpec, MoESpec
+from megarlhf.models.architecture import Architecture, Layer
+from megarlhf.models.kinds.attention import Attention
+from megarlhf.models.kinds.experts import Experts
+from megarlhf.models.kinds.latent_attention import LatentAttention
+from megarlhf.models.kinds.mlp import MLP
+from megarlhf.models.kinds.norm import RMSNorm
+from megarlhf.models.layers.rotary import Rope
 from tests.support import cases
 
-DENSE = Architecture(2, 64, 128, 4, 2, head_dim=16, embedding_rows=100, norm_eps=1e-6, tie_embeddings=False)
-MOE = replace(DENSE, moe=MoESpec((1,), num_experts=4, top_k=2, ffn_hidden_size=32, norm_topk_prob=True))
-UNALIGNED_MOE = replace(MOE, moe=replace(MOE.moe, ffn_hidden_size=30))
-MLA = replace(DENSE, latent=LatentAttentionSpec(16, None, 8, 8, 16, rope_interleave=True, softmax_scale=0.25))
+NORM = RMSNorm(eps=1e-6)
+ROPE = Rope(frequencies=(1.0, 0.1))
+ATTENTION = Attention(num_heads=4, num_kv_heads=2, head_dim=16, rope=ROPE)
+DENSE_LAYER = Layer.pre_norm(ATTENTION, MLP(ffn_hidden_size=128), NORM)
+
+
+def model_with(**kinds):
+    """Return a model of two layers, the second of which has these kinds."""
+    layers = DENSE_LAYER, replace(DENSE_LAYER, **kinds)
+    return Architecture(layers=layers, final_norm=NORM, hidden_size=64, embedding_rows=100, tie_embeddings=False)
+
+
+def with_attention(**fields):
+    return model_with(self_attention=replace(ATTENTION, **fields))
+
+
+DENSE = model_with()
+MOE = model_with(mlp=Experts(num_experts=4, top_k=2, ffn_hidden_size=32))
+UNALIGNED_MOE = model_with(mlp=Experts(num_experts=4, top_k=2, ffn_hidden_size=30))
+LATENT_SIZES = {"kv_lora_rank": 16, "q_lora_rank": None, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16}
+MLA = model_with(
+    self_attention=LatentAttention(num_heads=4, rope=ROPE, rope_interleave=True, softmax_scale=0.25, **LATENT_SIZES)
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +69,7 @@ class Setup:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: self.capability)
         monkeypatch.setattr(kernels, "find_spec", lambda name: self.has_triton)
         monkeypatch.setattr(kernels, "shutil", SimpleNamespace(which=lambda name: self.has_compiler))
-        monkeypatch.setattr(kernels, "HAVE_TE", self.has_te)
+        monkeypatch.setattr(kernels, "_has_transformer_engine", lambda: self.has_te)
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: self.has_onednn)
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", self.tf32_override)
 
@@ -64,7 +89,9 @@ class Setup:
                 "flash_attention": kernels.uses_flash_attention(dtype, self.model),
                 "paged_attention": kernels.is_on("paged_attention", dtype),
                 "grouped_experts": moe
-                and kernels.uses_grouped_experts(dtype, self.model.hidden_size, moe.ffn_hidden_size),
+                and kernels.uses_grouped_experts(
+                    dtype, self.model.hidden_size, self.model.layers[1].mlp.ffn_hidden_size
+                ),
                 "cuda_graphs": chosen.cuda_graphs and kernels.can_capture_decoding(dtype, self.model),
                 "compile": chosen.compile,
                 "transformer_engine": kernels.uses_transformer_engine(dtype, self.model),
@@ -81,7 +108,7 @@ FP32 = Setup(dtype=torch.float32)
 
 RUNS = [
     ("flash_attention", Setup()),
-    ("flash_attention", Setup(capability=(8, 0), model=replace(DENSE, head_dim=256))),
+    ("flash_attention", Setup(capability=(8, 0), model=with_attention(head_dim=256))),
     ("paged_attention", Setup()),
     ("paged_attention", FP32),
     ("paged_attention", CPU),
@@ -92,8 +119,8 @@ RUNS = [
     ("compile", replace(TURING, dtype=torch.float32)),
     ("transformer_engine", Setup()),
     ("transformer_engine", replace(FP32, tf32_override="0")),
-    ("transformer_engine", Setup(model=replace(DENSE, qkv_bias=True))),
-    ("transformer_engine", Setup(model=replace(DENSE, qkv_bias=True, output_bias=True, mlp_bias=True))),
+    ("transformer_engine", Setup(model=with_attention(qkv_bias=True))),
+    ("transformer_engine", Setup(model=with_attention(output_bias=True, window=8, sinks=True))),
     ("overlap_grad_reduce", FP32),
     ("overlap_grad_reduce", Setup(layout=Layout(cp=2))),
     ("onednn", CPU),
@@ -102,8 +129,9 @@ REFUSED = [  # the path, where it cannot run, and the message from "needs" on
     ("flash_attention", CPU_BF16, "a GPU. Leave it out."),
     ("flash_attention", TURING, "an Ampere GPU"),
     ("flash_attention", FP32, "bfloat16. Set model.dtype=bfloat16, or leave kernels.flash_attention out."),
-    ("flash_attention", Setup(model=replace(DENSE, head_dim=20)), "a head size that is a multiple of 8"),
-    ("flash_attention", Setup(model=replace(DENSE, head_dim=264)), "a head size that is a multiple of 8 and at most"),
+    ("flash_attention", Setup(model=with_attention(head_dim=20)), "a head size that is a multiple of 8"),
+    ("flash_attention", Setup(model=with_attention(head_dim=264)), "a head size that is a multiple of 8 and at most"),
+    ("flash_attention", Setup(model=with_attention(softcap=50.0)), "a model without a soft cap"),
     ("paged_attention", TURING, "an Ampere GPU"),
     ("paged_attention", Setup(has_triton=False), "Triton"),
     ("paged_attention", Setup(has_compiler=False), "Triton, and a C compiler"),
@@ -124,10 +152,15 @@ REFUSED = [  # the path, where it cannot run, and the message from "needs" on
     ("transformer_engine", CPU_BF16, "a GPU"),
     ("transformer_engine", Setup(has_te=False), "the extra `te`. Install it"),
     ("transformer_engine", FP32, "bfloat16, since it rounds float32 to TF32. Set model.dtype=bfloat16 or NVIDIA_TF32"),
-    ("transformer_engine", Setup(model=MOE), "a model without MoE layers"),
-    ("transformer_engine", Setup(model=MLA), "a model without MoE layers or latent attention"),
-    ("transformer_engine", Setup(model=replace(DENSE, qkv_bias=True, output_bias=True)), "a model with biases in"),
-    ("transformer_engine", Setup(model=replace(DENSE, output_bias=True, mlp_bias=True)), "a model with biases in"),
+    ("transformer_engine", Setup(model=MOE), "a model of plain attention and dense MLPs, and this one has Experts"),
+    ("transformer_engine", Setup(model=MLA), "a model of plain attention and dense MLPs, and this one has LatentAtt"),
+    ("transformer_engine", Setup(model=model_with(input_layernorm=None)), "a model with the same norm before"),
+    ("transformer_engine", Setup(model=model_with(input_layernorm=RMSNorm(eps=0.1))), "a model with the same norm"),
+    (
+        "transformer_engine",
+        Setup(model=model_with(input_layernorm=replace(NORM, zero_centered=True))),
+        "a model whose norms are not zero-centred",
+    ),
     ("overlap_grad_reduce", CPU, "a GPU"),
     ("overlap_grad_reduce", Setup(layout=Layout(tp=2)), "several DP or CP ranks"),
     ("overlap_grad_reduce", Setup(layout=Layout(strategy="fsdp2")), "Megatron's distributed optimizer. Set actor.st"),

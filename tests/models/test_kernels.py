@@ -17,12 +17,12 @@ from megarlhf import Layout, build_actor
 from megarlhf.commands import doctor
 from megarlhf.models import kernels
 from megarlhf.models.kernels import fused, using_kernels
-from megarlhf.models.layers import linear, moe, rotary
+from megarlhf.models.layers import activations, linear, rotary
 from megarlhf.models.layers.flash_attention import merge_attention
 from megarlhf.rollout import decoder, sampling
 from megarlhf.rollout.cpu_attention import SparseAttention
+from megarlhf.rollout.decode_state import DecodeState
 from megarlhf.rollout.engine import HybridEngine
-from megarlhf.rollout.model_runner import DecodeState
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.weights.weight_map import canonical_name
 from tests.support import cases, checks, oracle, paged
@@ -42,7 +42,7 @@ def generate(actor, settings, running=1024):
 def test_the_sparse_products_equal_the_formula(case):
     def attention(query, store, prefilled, num_generated, table):
         slots = (table[:, :, None] * 16 + torch.arange(16)).flatten(1)
-        visible = DecodeState(None, prefilled, num_generated, table, None).visible()
+        visible = DecodeState(None, prefilled, num_generated, table, None, None).visible()
         attend = SparseAttention(slots, visible, query.shape[1], store.shape[1], store.shape[2] * 16)
         pattern = attend._pattern
         torch.sparse_csr_tensor(
@@ -169,7 +169,7 @@ def test_each_fused_function_is_one_graph_with_the_same_results(zoo, monkeypatch
         assert generation.generate(PROMPTS, settings).groups == expected.groups
         gate_up, weights = torch.randn(5, 8), torch.rand(5)
         activated = gate_up[:, :4] * gate_up[:, :4].sigmoid() * gate_up[:, 4:] * weights[:, None]
-        torch.testing.assert_close(moe._activate(gate_up, weights), activated)
+        torch.testing.assert_close(activations.activate(activations.swiglu, gate_up, weights), activated)
         scores, values = torch.randn(3, 5, 7), torch.randn(3, 7, 4)  # 3 heads, 5 queries and 7 keys
 
         def attention(keys):

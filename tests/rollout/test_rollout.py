@@ -12,10 +12,10 @@ from megarlhf import UserError, build_actor
 from megarlhf.parallel.world import world
 from megarlhf.rollout.decoder import BURST
 from megarlhf.rollout.engine import HybridEngine, sequences_of_dp_rank
-from megarlhf.rollout.kv_cache import block_bytes
 from megarlhf.rollout.sampling import SamplingParams, gumbel, noise_keys, sample_tokens
 from megarlhf.rollout.scheduler import Request, Scheduler, Sequence, blocks_for
 from tests.support import oracle
+from tests.support.cases import block_bytes
 from tests.support.models import VOCAB, edit_model
 
 PROMPTS = [group.prompt for group in oracle.GROUPS] + [list(range(8, 25))]  # the last prefills exactly one block
@@ -169,7 +169,7 @@ def test_the_scheduler_never_gives_out_a_block_twice_and_refills_the_batch(seed)
     while scheduler.num_unfinished:
         scheduler.extend_running()
         running_before = len(scheduler.running)
-        while prefill := scheduler.admit(50):
+        while prefill := scheduler.admit(50).prefills:
             for request, preempted in prefill.items():
                 for owner in (request, *preempted):
                     last_writer |= dict.fromkeys(owner.blocks, owner)

@@ -16,9 +16,9 @@ from megarlhf.models.pretrained import open_with_tokenizer
 from megarlhf.parallel.world import world
 from megarlhf.rollout.decoder import BURST
 from megarlhf.rollout.engine import HybridEngine
-from megarlhf.rollout.kv_cache import block_bytes
 from megarlhf.rollout.stop_checker import StopStrings
 from tests.support import cases, stops
+from tests.support.cases import block_bytes
 from tests.support.launch import on_ranks
 from tests.support.models import make_tokenizer
 from tests.support.stops import PROMPTS, STOPPED, UNSTOPPED

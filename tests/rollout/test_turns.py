@@ -96,7 +96,7 @@ def test_the_scheduler_finishes_all_episodes_and_never_gives_out_a_block_twice(s
     scheduler = Scheduler(sequences, num_blocks, max_tokens, max_num_seqs, burst)
     while scheduler.num_unfinished:
         scheduler.extend_running()
-        while scheduler.admit(50):
+        while scheduler.admit(50).prefills:
             pass
         batch = scheduler.decoding
         assert len(batch) <= max_num_seqs and (batch or scheduler.paused)

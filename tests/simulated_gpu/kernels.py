@@ -32,11 +32,16 @@ def require(condition, message):
 
 # Flash attention over sequences of different lengths
 
-_FLASH_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor q_starts, Tensor k_starts, int max_q, int max_k, bool causal"
+_FLASH_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor q_starts, Tensor k_starts, int max_q, int max_k, bool causal, int reach"
+)
 
 
-def _flash_scores(q, k, v, q_starts, k_starts, max_q, max_k, causal):
-    """Yield a run of queries, the keys of their sequences, and their scores `[kv_heads, group, queries, keys]`."""
+def _flash_scores(q, k, v, q_starts, k_starts, max_q, max_k, causal, reach):
+    """Yield a run of queries, the keys of their sequences, and their scores `[kv_heads, group, queries, keys]`.
+
+    `reach` is `window_size_left`: how many keys before its own a query sees, or -1 for all.
+    """
     require(q.dtype == k.dtype == v.dtype == torch.bfloat16, "FlashAttention only supports fp16 and bf16")
     require(q_starts.dtype == k_starts.dtype == torch.int32, "cu_seqlens must have dtype int32")
     require(q.stride(-1) == k.stride(-1) == v.stride(-1) == 1, "Input tensor must have contiguous last dimension")
@@ -50,6 +55,9 @@ def _flash_scores(q, k, v, q_starts, k_starts, max_q, max_k, causal):
     first_key, key_end = k_starts[sequence], k_starts[sequence + 1]
     if causal:  # the mask aligns a sequence's last query with its last key
         key_end = key_end - (q_starts[sequence + 1] - 1 - torch.arange(len(q)))
+    if reach >= 0:
+        require(causal, "The twin of flash attention has a window only under a causal mask")
+        first_key = first_key.maximum(key_end - 1 - reach)
     for start in range(0, len(q), _QUERIES_AT_ONCE):
         queries = slice(start, start + _QUERIES_AT_ONCE)
         keys = slice(int(first_key[queries].min()), int(key_end[queries].max()))
@@ -94,23 +102,26 @@ def flash_backward(grad, out, lse, q, k, v, *sequences):
     return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
 
 
-def _check_flash_options(dropout, options):
+def _reach_of(dropout, options):
+    """Return a call's `window_size_left`, and refuse the options that the twin lacks."""
     given = {name: value for name, value in options.items() if value is not None}
-    if dropout or not given.items() <= {("window_size_left", -1), ("window_size_right", -1), ("window_size_right", 0)}:
+    reach = given.pop("window_size_left", -1)
+    if dropout or not given.items() <= {("window_size_right", -1), ("window_size_right", 0)}:
         raise NotImplementedError(f"The twin of flash attention has no dropout, and none of {given}")
+    return reach
 
 
 def _flash_attention_forward(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, debug_mask, **options):
-    _check_flash_options(dropout, options)
-    out, lse = flash_forward(q, k, v, q_starts, k_starts, max_q, max_k, causal)
+    out, lse = flash_forward(q, k, v, q_starts, k_starts, max_q, max_k, causal, _reach_of(dropout, options))
     return out, lse, q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
 
 
 def _flash_attention_backward(
     grad, q, k, v, out, lse, q_starts, k_starts, max_q, max_k, dropout, causal, rng_state, unused, **options
 ):
-    _check_flash_options(dropout, options)
-    return flash_backward(grad, out, lse, q, k, v, q_starts, k_starts, max_q, max_k, causal)
+    return flash_backward(
+        grad, out, lse, q, k, v, q_starts, k_starts, max_q, max_k, causal, _reach_of(dropout, options)
+    )
 
 
 # The grouped product
@@ -159,9 +170,9 @@ def rms_norm_backward(grad, x, scale, weight):
 
 @twin(
     "(Tensor query, Tensor keys, Tensor values, Tensor prefilled, Tensor fed, Tensor table, Tensor(a!) mixed, "
-    "Tensor(b!) log_masses) -> ()"
+    "Tensor(b!) log_masses, float softcap) -> ()"
 )
-def paged_attention(query, keys, values, prefilled, fed, table, mixed, log_masses):
+def paged_attention(query, keys, values, prefilled, fed, table, mixed, log_masses, softcap):
     """The twin of `paged_attention_kernel` in rollout/. All the keys count as the first split's."""
     require(all(tensor.is_contiguous() for tensor in (query, prefilled, fed, table[0], mixed)), "wrong strides")
     page = keys.shape[2]
@@ -172,14 +183,17 @@ def paged_attention(query, keys, values, prefilled, fed, table, mixed, log_masse
     seen = (places < prefilled[:, None]) | ((places >= own_start) & (places <= own_start + fed[:, None]))
     keys, values = (cached[:, table[:, :pages]].flatten(2, 3).float() for cached in (keys, values))
     grouped = query.float().unflatten(1, (len(keys), -1)).transpose(0, 1)
-    scores = (grouped @ keys.mT / math.sqrt(query.shape[2])).masked_fill(~seen[:, None], -math.inf)
+    scores = grouped @ keys.mT / math.sqrt(query.shape[2])
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~seen[:, None], -math.inf)
     mixed.zero_()
     mixed[0] = (scores.softmax(3) @ values[..., : mixed.shape[3]]).transpose(0, 1).flatten(1, 2)
     log_masses.fill_(-1e30)
     log_masses[0] = scores.logsumexp(3).transpose(0, 1).flatten(1, 2)
 
 
-TRITON_TWINS = {"paged_attention_kernel": lambda *arguments, **constants: paged_attention(*arguments[:8])}
+TRITON_TWINS = {
+    "paged_attention_kernel": lambda *arguments, **constants: paged_attention(*arguments[:8], constants["SOFTCAP"])
+}
 
 
 def install():

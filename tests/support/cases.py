@@ -23,6 +23,7 @@ from megarlhf.parallel.world import world
 from megarlhf.rollout.decoder import BURST
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.reshard import Resharder
+from megarlhf.rollout.scheduler import BLOCK_SIZE
 from megarlhf.run.datasets import DataFiles, describe_findings
 from megarlhf.run.loop import train
 from megarlhf.weights.shard_slice import as_slices
@@ -130,6 +131,13 @@ def peak_bytes(profile):
     """The most that the tensors made within a profile held at once."""
     changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate((event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())), initial=0))
+
+
+def block_bytes(model):
+    """The size of one block of a model's KV cache, if no sequence outgrows a window."""
+    return (
+        BLOCK_SIZE * model.pretrained.architecture.cache_size(model.mesh.layout.tp, 1, model.dtype.itemsize).per_token
+    )
 
 
 def generate(path, layout, tp, prompts, samplings, dtype="float32", ep=1):

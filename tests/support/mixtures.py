@@ -8,7 +8,7 @@ from megarlhf import Layout
 from megarlhf.config.sections.roles import ActorConfig, ActorMoEConfig
 from megarlhf.engine.roles import Actor
 from megarlhf.models.kernels import kernels, using_kernels
-from megarlhf.models.layers.moe import LocalExperts
+from megarlhf.models.layers.local_experts import LocalExperts
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import SamplingParams

@@ -49,6 +49,20 @@ def make_tokenizer(bos=True):
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **special)
 
 
+@torch.no_grad()
+def randomize(model):
+    """Draw all of a model's parameters: norms and biases too, or a mix-up of them would not show."""
+    for key, parameter in model.named_parameters():
+        is_around_one = "norm" in key and bool(parameter.any())  # Gemma's norms start at zero
+        # A delta net's heads then differ in how fast they forget, and its norms do not magnify rounding errors.
+        spread = 1.0 if key.endswith(("A_log", "conv1d.weight")) else 0.15
+        parameter.normal_(1.0 if is_around_one else 0.0, spread)
+    for key, bias in model.named_buffers():
+        if key.endswith("correction_bias"):  # as large as DeepSeek's own, whose differences bf16 would lose
+            bias.normal_(5.0, 0.05)
+    return model
+
+
 def save_model(folder, name, auto=AutoModelForCausalLM, dtype=torch.float32, shard="1GB", tokenizer=None, **changes):
     family, layers, heads, kv_heads, rest = ZOO[name]
     sizes = {"hidden_size": 4 * heads, "head_dim": 8, "intermediate_size": 37, "vocab_size": 64}
@@ -56,13 +70,7 @@ def save_model(folder, name, auto=AutoModelForCausalLM, dtype=torch.float32, sha
     depth = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
     torch.manual_seed(0)
     model = auto.from_config(AutoConfig.for_model(family, **sizes | tokens | depth | rest | changes))
-    with torch.no_grad():
-        for key, parameter in model.named_parameters():  # norms and biases too, or a mix-up of them would not show
-            parameter.normal_(1.0 if "norm" in key else 0.0, 0.15)
-        for key, bias in model.named_buffers():
-            if key.endswith("correction_bias"):  # as large as DeepSeek's own, whose differences bf16 would lose
-                bias.normal_(5.0, 0.05)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    randomize(model).to(dtype).save_pretrained(folder, max_shard_size=shard)
     # Transformers reads every Qwen2 folder with Qwen's own tokenizer class, which the word list does not suit.
     if tokenizer or family != "qwen2":
         (tokenizer or make_tokenizer()).save_pretrained(folder)

@@ -11,10 +11,10 @@ from megarlhf.engine.roles import Actor
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.world import world
 from megarlhf.rollout.engine import HybridEngine
-from megarlhf.rollout.kv_cache import block_bytes
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.rollout.turns import Reply
 from tests.support import oracle
+from tests.support.cases import block_bytes
 
 PROMPTS = [group.prompt for group in oracle.GROUPS]
 SAMPLING = SamplingParams(3, 60, stop_token_ids=tuple(range(40, 50)))

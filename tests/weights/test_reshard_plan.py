@@ -1,15 +1,21 @@
 """The worked examples in the docstrings of the `weights` package, against the code."""
 
 from megarlhf import Layout
-from megarlhf.weights.architecture import Architecture
+from megarlhf.models.architecture import Architecture, Layer
+from megarlhf.models.kinds.attention import Attention
+from megarlhf.models.kinds.mlp import MLP
+from megarlhf.models.kinds.norm import RMSNorm
 from megarlhf.weights.reshard_plan import Holders, Resharding
 from megarlhf.weights.weight_map import WeightMap
 
 
 def weight_map(ffn_hidden_size=6):
     """Return the map of one layer with a hidden size of 4, and 3 KV groups, each of two query heads of size 1."""
+    norm = RMSNorm(eps=1e-6)
+    attention = Attention(num_heads=6, num_kv_heads=3, head_dim=1, rope=None)
+    layer = Layer.pre_norm(attention, MLP(ffn_hidden_size=ffn_hidden_size), norm)
     return WeightMap(
-        Architecture(1, 4, ffn_hidden_size, 6, 3, 1, embedding_rows=8, norm_eps=1e-6, tie_embeddings=False)
+        Architecture(layers=(layer,), final_norm=norm, hidden_size=4, embedding_rows=8, tie_embeddings=False)
     )
 
 

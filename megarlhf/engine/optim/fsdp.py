@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 
 from megarlhf.config.sections.roles import TrainedConfig
 from megarlhf.engine.optim.optimizer import Optimizer, ParamShard
-from megarlhf.models.layers.moe import LocalExperts
+from megarlhf.models.layers.local_experts import LocalExperts
 from megarlhf.models.transformer import Transformer, local_shard
 from megarlhf.parallel.world import world
 
@@ -159,11 +159,9 @@ class FSDPOptimizer(Optimizer):
             gradient.copy_(summed)
 
     def _needs_sum_over_tp(self, name: str) -> bool:
-        """Return whether a parameter is replicated across TP, yet sees only this rank's tokens or heads."""
+        """Return whether a parameter is replicated across TP, yet sees only this rank's tokens."""
         is_replicated = self._model.param_specs[name].units is None
-        sees_own_heads = name.endswith(("q_layernorm.weight", "k_layernorm.weight"))
-        sees_own_tokens = self._model.config.sequence_parallel
-        return is_replicated and name.startswith("decoder.") and (sees_own_tokens or sees_own_heads)
+        return is_replicated and name.startswith("decoder.") and self._model.config.sequence_parallel
 
     def _shard_gradients(self) -> list[tuple[str, Tensor]]:
         parameters = self._model.tensors

@@ -1,19 +1,26 @@
-"""The supported model families, by the `model_type` of their config.json. `docs/families.md` says how to add one."""
+"""The model families, by the `model_type` of their config.json. `docs/families.md` says how to add one.
 
-from collections.abc import Callable
-from typing import Any
+Each file of this package composes kinds of layer, and lists its families in `FAMILIES`.
+"""
 
-from megarlhf.models.families import deepseek_v3, idefics3, llama, qwen2, qwen2_5_vl, qwen3, qwen3_moe
-from megarlhf.weights.architecture import Architecture
+import importlib
+import pkgutil
 
-FAMILIES: dict[str, Callable[[Any], Architecture]] = {
-    "llama": llama.describe,
-    "qwen2": qwen2.describe,
-    "qwen3": qwen3.describe,
-    "qwen3_moe": qwen3_moe.describe,
-    "deepseek_v3": deepseek_v3.describe,
-    "idefics3": idefics3.describe,
-    "qwen2_5_vl": qwen2_5_vl.describe,
+from megarlhf.errors import UserError
+from megarlhf.models.families.family import Family
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for module in pkgutil.iter_modules(__path__, prefix=f"{__name__}.")
+    for family in getattr(importlib.import_module(module.name), "FAMILIES", ())
 }
-# The vision-language families. They are in `FAMILIES` too, where `describe` gets their language model's config.
-VISION_FAMILIES = {"idefics3": idefics3.VISION, "qwen2_5_vl": qwen2_5_vl.VISION}
+
+
+def find_family(model_type: object) -> Family:
+    """Return the family of a `model_type`, or refuse it."""
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UserError(
+            f"model_type {model_type!r} is not supported. Supported: {', '.join(sorted(FAMILIES))}. "
+            "docs/families.md says how to add a family from a file of your own."
+        )
+    return FAMILIES[model_type]

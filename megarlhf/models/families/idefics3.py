@@ -4,9 +4,10 @@ from typing import Any
 
 from megarlhf.data.image_tokens import ImagePlaceholders
 from megarlhf.errors import UserError
+from megarlhf.models.architecture import Architecture
 from megarlhf.models.families import llama
+from megarlhf.models.families.family import Family
 from megarlhf.models.vision.family import VisionFamily
-from megarlhf.weights.architecture import Architecture
 
 _AROUND = "<fake_token_around_image>"
 
@@ -45,3 +46,4 @@ VISION = VisionFamily(
     placeholders=_placeholders,
     tower_inputs=("pixel_values", "pixel_attention_mask"),
 )
+FAMILIES = [Family(model_type="idefics3", describe=describe, vision=VISION)]

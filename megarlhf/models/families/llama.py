@@ -2,11 +2,18 @@
 
 from typing import Any
 
-from megarlhf.weights.architecture import Architecture
+from megarlhf.models.architecture import Architecture
+from megarlhf.models.families.common import in_every_layer, pre_norm_decoder
+from megarlhf.models.families.family import Family
+from megarlhf.models.kinds.attention import Attention
+from megarlhf.models.kinds.mlp import MLP
 
 
 def describe(config: Any) -> Architecture:
     """Return the architecture of a Llama, from its Transformers config."""
-    return Architecture.from_config(
-        config, qkv_bias=config.attention_bias, output_bias=config.attention_bias, mlp_bias=config.mlp_bias
-    )
+    attention = Attention.from_config(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    mlp = MLP.from_config(config, bias=config.mlp_bias)
+    return pre_norm_decoder(config, in_every_layer(config, attention), in_every_layer(config, mlp))
+
+
+FAMILIES = [Family(model_type="llama", describe=describe)]

@@ -4,18 +4,18 @@ from typing import Any
 
 from megarlhf.data.image_tokens import ImagePlaceholders
 from megarlhf.errors import UserError
+from megarlhf.models.architecture import Architecture
 from megarlhf.models.families import qwen2
+from megarlhf.models.families.family import Family
+from megarlhf.models.kinds.attention import head_dim_of
+from megarlhf.models.layers.rotary import Rope
 from megarlhf.models.vision.family import VisionFamily
-from megarlhf.weights.architecture import Architecture
 
 
 def describe(config: Any) -> Architecture:
     """Return the architecture of the language model of a Qwen2.5-VL, from its Transformers config."""
-    architecture = qwen2.describe(config)
-    sections = config.rope_parameters.setdefault("mrope_section", [16, 24, 24])
-    if 2 * sum(sections) != architecture.head_dim:
-        raise UserError(f"mrope_section must sum to half of a head's {architecture.head_dim}. Check config.json.")
-    return architecture
+    sections = config.rope_parameters.get("mrope_section", [16, 24, 24])
+    return qwen2.describe(config, rope=Rope.from_config(config, head_dim_of(config)).in_sections(sections))
 
 
 def _placeholders(config: Any, processor: Any, width: int, height: int) -> ImagePlaceholders:
@@ -41,3 +41,4 @@ VISION = VisionFamily(
     tower_inputs=("pixel_values", "image_grid_thw"),
     rope_type_aliases=("mrope",),
 )
+FAMILIES = [Family(model_type="qwen2_5_vl", describe=describe, vision=VISION)]

@@ -1,4 +1,4 @@
-"""The layers of a transformer: attention, linear layers, MoE, rotary embeddings and the LM head.
+"""What the kinds of layer are built from: attention and recurrence over a micro-batch, linear layers, RoPE, the head.
 
-`transformer_layer` puts them together. `segments` explains the packed micro-batch that attention runs over.
+`decoder_layer` puts the kinds' modules together. `segments` explains the packed micro-batch that they run over.
 """

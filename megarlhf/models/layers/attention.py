@@ -5,25 +5,34 @@ copied for its responses.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from megarlhf.models.kernels import uses_flash_attention
+from megarlhf.models.layers.attention_options import AttentionOptions
 from megarlhf.models.layers.flash_attention import VarlenAttention
 from megarlhf.models.layers.segments import Segment
 from megarlhf.models.layers.tiled_attention import TiledAttention
-from megarlhf.weights.architecture import Architecture
 
-# Given a layer's index, queries `[tokens, heads, head_dim]`, and keys and values `[tokens, kv_heads, head_dim]`, it
-# returns attention's output in the queries' shape. Scores are divided by the root of `head_dim`.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# Given a layer's index, queries `[tokens, heads, head_dim]`, keys and values `[tokens, kv_heads, head_dim]`, and the
+# layer's options, it returns attention's output in the queries' shape. Scores are divided by the root of `head_dim`.
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 
 
-def packed_attention(
-    segments: Sequence[Segment], device: torch.device, dtype: torch.dtype, architecture: Architecture
-) -> Attend:
-    """Return the attention function of one micro-batch: flash attention where it runs, and else tiles of SDPA."""
-    if uses_flash_attention(dtype, architecture):
-        return VarlenAttention(segments, device)
-    return TiledAttention(segments, device)
+def packed_attention(segments: Sequence[Segment], device: torch.device, with_flash: bool) -> Attend:
+    """Return the attention function of one micro-batch: flash attention or tiles of SDPA.
+
+    Their calls are worked out once for all layers with the same window.
+    """
+    longest_sequence = max(segment.context_length + segment.length for segment in segments)
+
+    @cache
+    def for_window(window: int | None) -> Attend:
+        return VarlenAttention(segments, device, window) if with_flash else TiledAttention(segments, device, window)
+
+    def attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        window = options.window if options.window and options.window < longest_sequence else None
+        return for_window(window)(layer_index, query, key, value, options)
+
+    return attend

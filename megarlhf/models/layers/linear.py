@@ -1,7 +1,4 @@
-"""Matrix products that take the fastest route on CPU, and Megatron's parallel linear layers built on them.
-
-On a GPU, every product here is PyTorch's or Megatron's own.
-"""
+"""Matrix products that take the fastest route on CPU. On a GPU, every product here is PyTorch's own."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -9,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megarlhf.models.kernels import is_on
@@ -20,7 +16,7 @@ _MIN_ONEDNN_ELEMENTS = 2**14  # of a weight; below that, setting oneDNN up for a
 
 def project(inputs: Tensor, weight: Tensor) -> Tensor:
     """Return `inputs @ weight.T`, for a caller that needs no gradients."""
-    if hasattr(weight, "packed") or (_suits_onednn(weight) and _mkl_skips_avx512()):
+    if hasattr(weight, "packed") or (suits_onednn(weight) and _mkl_skips_avx512()):
         return torch.ops.mkldnn._linear_pointwise(inputs, getattr(weight, "packed", weight), None, "none", [], "")
     if inputs.is_cuda or len(inputs) > _FEW_TOKENS:
         return inputs @ weight.T
@@ -31,18 +27,19 @@ def project_with_grad(inputs: Tensor, weight: Tensor) -> Tensor:
     """Return `inputs @ weight.T`, with gradients if they are enabled."""
     if not torch.is_grad_enabled():
         return project(inputs, weight)
-    if len(inputs) and _suits_onednn(weight):
-        return _Projection.apply(inputs, weight)
+    if len(inputs) and suits_onednn(weight):
+        return Projection.apply(inputs, weight)
     return inputs @ weight.T
 
 
 def prepack_for_onednn(weights: Iterable[Tensor]) -> None:
     """Give matrices a copy in oneDNN's layout, which `project` reads from then on. They must not change any more."""
-    for weight in filter(_suits_onednn, weights):
+    for weight in filter(suits_onednn, weights):
         vars(weight)["packed"] = torch.ops.mkldnn._reorder_linear_weight(weight, _FEW_TOKENS)
 
 
-def _suits_onednn(weight: Tensor) -> bool:
+def suits_onednn(weight: Tensor) -> bool:
+    """Return whether oneDNN is on, and this weight is a matrix that is large enough to gain from it."""
     return weight.dim() == 2 and weight.numel() >= _MIN_ONEDNN_ELEMENTS and is_on("onednn", weight.dtype)
 
 
@@ -52,7 +49,7 @@ def _mkl_skips_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
-class _Projection(torch.autograd.Function):
+class Projection(torch.autograd.Function):
     """A linear layer whose three products, one forward and two backward, go through `project`. A frozen one has two."""
 
     @staticmethod
@@ -64,24 +61,3 @@ class _Projection(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         inputs, weight = ctx.saved_tensors
         return project(grad, weight.T), None if inputs is None else project(grad.T, inputs.T)
-
-
-class _ProjectMixin:
-    """Replaces the product in a Megatron linear layer by `project`, wherever that product includes no collective."""
-
-    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
-        if input.is_inference() and not options["sequence_parallel"]:
-            output = project(input[:, 0], weight)[:, None]
-        elif options["sequence_parallel"] or options["allreduce_dgrad"] or not _suits_onednn(weight):
-            return super()._forward_impl(input=input, weight=weight, bias=bias, **options)  # type: ignore[misc]
-        else:
-            output = _Projection.apply(input.squeeze(1), weight).unsqueeze(1)
-        return output if bias is None else output + bias
-
-
-class ColumnLinear(_ProjectMixin, tensor_parallel.ColumnParallelLinear):
-    """A linear layer whose outputs are split over the TP ranks."""
-
-
-class RowLinear(_ProjectMixin, tensor_parallel.RowParallelLinear):
-    """A linear layer whose inputs are split over the TP ranks."""

@@ -4,8 +4,8 @@ The logits of all tokens never exist at once. Each rank takes a chunk of tokens 
 their logits to four numbers per token. One all-gather of those gives every rank the softmax over the whole vocabulary.
 Backward computes each chunk's logits again.
 
-A *raw* logit is the product of a hidden state and the head, in the model's dtype. A *logit* is that in fp32, divided by
-the temperature.
+A *raw* logit is the product of a hidden state and the head, in the model's dtype. A *logit* is that in fp32, under any
+soft cap, and divided by the temperature.
 """
 
 from collections.abc import Iterator
@@ -34,11 +34,12 @@ class Vocabulary:
     start: int  # the id of its first token
     size: int  # its number of tokens
     total: int  # the size of the whole vocabulary
+    softcap: float | None = None  # a logit becomes `cap * tanh(logit / cap)`, before the temperature
 
     def logits(self, hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
         """Return this rank's logits for a decoding step, `[tokens, size]` in fp32."""
         raw_logits = project(_pad_tokens(hidden), weight)
-        return _apply_temperature(raw_logits[: len(hidden), : self.size], temperature)
+        return _from_raw(raw_logits[: len(hidden), : self.size], temperature, self.softcap)
 
     def log_probs(self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
         """Return `[tokens, 2]`: each target's log-prob, and the entropy at its position, or zero without `entropy`."""
@@ -78,7 +79,9 @@ class _LogProbs(torch.autograd.Function):
         max_logit.fill_(torch.finfo(torch.float32).min)
         for chunk in vocab.token_chunks(hidden):
             raw_logits = project(hidden[chunk], weight)[:, : vocab.size]
-            statistics[:, chunk] = _softmax_statistics(raw_logits, local_targets[chunk], temperature, with_entropy)
+            statistics[:, chunk] = _softmax_statistics(
+                raw_logits, local_targets[chunk], temperature, with_entropy, vocab.softcap
+            )
             del raw_logits  # before the next chunk's are made
         target_logit *= owns_target
 
@@ -112,6 +115,7 @@ class _LogProbs(torch.autograd.Function):
                 grad_log_prob[chunk],
                 owns_target[chunk, None],
                 entropy=(entropies[chunk, None], grad_entropy[chunk]) if with_entropy else None,
+                softcap=vocab.softcap,
             )
             grad_logits[:, vocab.size :] = 0
             grad_hidden[chunk] = project(grad_logits, weight.T)
@@ -129,19 +133,24 @@ def _pad_tokens(per_token: Tensor) -> Tensor:
     return torch.cat([per_token, per_token.new_zeros(padding, *per_token.shape[1:])])
 
 
-def _apply_temperature(raw_logits: Tensor, temperature: float) -> Tensor:
+def _from_raw(raw_logits: Tensor, temperature: float, softcap: float | None) -> Tensor:
     """Return logits from raw ones, which it may overwrite. Every log-prob in the library starts here."""
-    return raw_logits.float() if temperature == 1 else raw_logits.float().div_(temperature)
+    logits = raw_logits.float()
+    if softcap:
+        logits = logits.div_(softcap).tanh_().mul_(softcap)
+    return logits if temperature == 1 else logits.div_(temperature)
 
 
 @fused
-def _softmax_statistics(raw_logits: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+def _softmax_statistics(
+    raw_logits: Tensor, targets: Tensor, temperature: float, entropy: bool, softcap: float | None = None
+) -> Tensor:
     """Reduce a shard of the logits to `[4, tokens]`. It may overwrite `raw_logits`.
 
     With m for the largest logit, the four are m, the sum of exp(logit - m), that sum weighted by (logit - m), and the
     target's logit. The third is zero without `entropy`.
     """
-    logits = _apply_temperature(raw_logits, temperature)
+    logits = _from_raw(raw_logits, temperature, softcap)
     max_logit = logits.amax(1)
     target_logit = logits.gather(1, targets)[:, 0]
     logits.sub_(max_logit[:, None])
@@ -160,6 +169,7 @@ def _logits_gradient(
     grad_log_prob: Tensor,
     owns_target: Tensor,
     entropy: tuple[Tensor, Tensor] | None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Return the gradient of a shard of the raw logits, which it may overwrite. All other tensors are `[tokens, 1]`.
 
@@ -167,7 +177,9 @@ def _logits_gradient(
     already. By a logit of probability p, a log-prob's derivative is [it is the target] - p, and the entropy's is
     -p (log p + entropy).
     """
-    log_probs = _apply_temperature(raw_logits, temperature).sub_(log_normalizer)
+    logits = _from_raw(raw_logits, temperature, softcap)
+    cap_slopes = 1 - (logits * (temperature / softcap)).square() if softcap else None
+    log_probs = logits.sub_(log_normalizer)
     if entropy:
         entropies, grad_entropy = entropy
         probs = log_probs.exp()
@@ -177,5 +189,9 @@ def _logits_gradient(
     grad_target = grad_log_prob * owns_target
     if torch.compiler.is_compiling():  # a comparison fuses with the rest, where a scatter would not
         is_target = torch.arange(raw_logits.shape[1], device=raw_logits.device) == targets
-        return (grad_logits + is_target * grad_target).to(raw_logits.dtype)
-    return grad_logits.scatter_add_(1, targets, grad_target).to(raw_logits.dtype)
+        grad_logits = grad_logits + is_target * grad_target
+    else:
+        grad_logits.scatter_add_(1, targets, grad_target)
+    if cap_slopes is not None:
+        grad_logits *= cap_slopes
+    return grad_logits.to(raw_logits.dtype)

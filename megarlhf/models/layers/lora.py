@@ -3,14 +3,16 @@
 Only the narrow activations between A and B cross TP ranks. `weights/lora.py` says how the two are split.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from megarlhf.parallel.mesh import Mesh
+from megarlhf.parallel import tensor_parallel
 from megarlhf.weights.lora import AdapterSpecs
+
+if TYPE_CHECKING:
+    from megarlhf.parallel.mesh import Mesh
 
 
 class Factors(NamedTuple):
@@ -24,7 +26,7 @@ class Factors(NamedTuple):
 class Adapters(nn.Module):
     """The parameters of all adapters beside one Megatron weight."""
 
-    def __init__(self, specs: AdapterSpecs, mesh: Mesh, sequence_parallel: bool) -> None:
+    def __init__(self, specs: AdapterSpecs, mesh: "Mesh", sequence_parallel: bool) -> None:
         super().__init__()
         self._specs = specs
         self._mesh = mesh

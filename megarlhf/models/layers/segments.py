@@ -24,6 +24,31 @@ class Segment(NamedTuple):
     shared_length: int = 0  # all of them also attend to so many tokens at the micro-batch's start
     trunk: range = range(0)  # a branch of a response also attends to these tokens, the start of the response's trunk
 
+    @property
+    def context(self) -> list[range]:
+        """The earlier tokens that all of them attend to, in the order of their sequence."""
+        return [span for span in (range(self.shared_length), self.prefix, self.trunk) if span]
+
+    @property
+    def context_length(self) -> int:
+        """The number of tokens that come before the segment in its sequence."""
+        return self.shared_length + len(self.prefix) + len(self.trunk)
+
+    @property
+    def context_stop(self) -> int:
+        """The index after the token that the segment follows, or 0 if it follows none."""
+        return self.context[-1].stop if self.context else 0
+
+
+def last_tokens(spans: Sequence[range], count: int) -> list[range]:
+    """Return the last `count` tokens of some spans, or all if there are fewer."""
+    kept: list[range] = []
+    for span in reversed(spans):
+        if count > 0:
+            kept.insert(0, span[-count:])
+        count -= len(span)
+    return kept
+
 
 def with_spans(segments: Sequence[Segment]) -> Iterator[tuple[Segment, range]]:
     """Yield each segment with the indices of its own tokens in the micro-batch."""

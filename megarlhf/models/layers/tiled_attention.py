@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarlhf.models.layers.segments import Segment, with_spans
+from megarlhf.models.layers.attention_options import PLAIN_ATTENTION, AttentionOptions, explicit_attention
+from megarlhf.models.layers.segments import Segment, last_tokens, with_spans
 from megarlhf.parallel.device import to_device
 
 _TILE_SIZE = {"cpu": 96, "cuda": 256}  # queries; a smaller tile computes fewer masked scores, in more calls
@@ -38,31 +39,39 @@ class Tile(NamedTuple):
 
 
 class TiledAttention:
-    """The attention function of one micro-batch. Its tiles are worked out once, for all layers."""
+    """The attention function of one micro-batch, for the layers with one `window`. Its tiles are worked out once."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, window: int | None = None) -> None:
         tile_size = _TILE_SIZE[device.type]
         key_spans: dict[int, set[range]] = defaultdict(set)  # by a tile's first query
         segment_bounds = []
         for segment, span in with_spans(segments):
             prefix = segment.prefix
             trunk = segment.trunk
+            shift = segment.context_length - span.start  # from a token's index here to that in its own sequence
             segment_bounds.append(
-                (span.start, prefix.start, prefix.stop, trunk.start, trunk.stop, segment.shared_length)
+                (span.start, prefix.start, prefix.stop, trunk.start, trunk.stop, segment.shared_length, shift)
             )
             for tile_start in range(span.start // tile_size * tile_size, span.stop, tile_size):
-                own_keys = range(span.start, min(span.stop, tile_start + tile_size))
-                key_spans[tile_start] |= {range(segment.shared_length), prefix, trunk, own_keys}
+                queries = range(max(span.start, tile_start), min(span.stop, tile_start + tile_size))
+                keys = [*segment.context, range(span.start, queries.stop)]
+                key_spans[tile_start].update(last_tokens(keys, window - 1 + len(queries)) if window else keys)
         self.tiles = [Tile(slice(start, start + tile_size), _union(spans)) for start, spans in key_spans.items()]
 
         lengths = [segment.length for segment in segments]
         token_bounds = torch.tensor(segment_bounds).repeat_interleave(torch.tensor(lengths), 0)
-        self._bounds = to_device(token_bounds.T[:, :, None], torch.int32, device)  # `[6, tokens, 1]`, for `mask`
+        bounds = to_device(token_bounds.T, torch.int32, device)
+        self._bounds = bounds[:-1, :, None]  # `[6, tokens, 1]`, for `mask`
         self._indices = torch.arange(sum(lengths), dtype=torch.int32, device=device)
+        self._indices_in_sequence = self._indices + bounds[-1]
+        self._window = window
 
-    def __call__(self, layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(
+        self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions = PLAIN_ATTENTION
+    ) -> Tensor:
         # A view would keep all of the layer's QKV product alive until backward.
-        return _TileByTile.apply(query.contiguous(), key.contiguous(), value.contiguous(), self)
+        states = query.contiguous(), key.contiguous(), value.contiguous()
+        return _TileByTile.apply(*states, options.sinks, options.softcap, self)
 
     def mask(self, tile: Tile) -> Tensor:
         """Return `[queries, keys]`, which is true where a query of the tile attends to one of its gathered keys."""
@@ -71,7 +80,11 @@ class TiledAttention:
         in_own_segment = (segment_start <= keys) & (keys <= self._indices[tile.queries, None])
         in_prefix = (prefix_start <= keys) & (keys < prefix_stop)
         in_trunk = (trunk_start <= keys) & (keys < trunk_stop)
-        return in_own_segment | in_prefix | in_trunk | (keys < shared_length)
+        visible = in_own_segment | in_prefix | in_trunk | (keys < shared_length)
+        if self._window:
+            distances = self._indices_in_sequence[tile.queries, None] - tile.gather(self._indices_in_sequence)
+            visible &= distances < self._window
+        return visible
 
 
 def _union(spans: Iterable[range]) -> list[slice]:
@@ -89,37 +102,66 @@ class _TileByTile(torch.autograd.Function):
     """All tiles of a `TiledAttention` as one operation. Backward computes in fp32 at least."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiling: TiledAttention) -> Tensor:
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        softcap: float | None,
+        tiling: TiledAttention,
+    ) -> Tensor:
+        options = AttentionOptions(softcap=softcap, sinks=sinks)
         output = torch.empty_like(query)
         for tile in tiling.tiles:
             inputs = (query[tile.queries], tile.gather(key), tile.gather(value))
             q, k, v = (states.transpose(0, 1)[None] for states in inputs)  # `[1, heads, tokens, head_dim]`
-            tile_output = F.scaled_dot_product_attention(q, k, v, tiling.mask(tile), enable_gqa=True)
+            if options.has_plain_softmax:
+                tile_output = F.scaled_dot_product_attention(q, k, v, tiling.mask(tile), enable_gqa=True)
+            else:
+                tile_output = explicit_attention(q, k, v, tiling.mask(tile), options)
             output[tile.queries] = tile_output[0].transpose(0, 1)
-        ctx.save_for_backward(query, key, value)
+        ctx.save_for_backward(query, key, value, sinks)
+        ctx.softcap = softcap
         ctx.tiling = tiling
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         dtype = grad.dtype
         compute_dtype = torch.promote_types(dtype, torch.float32)
-        query, key, value, grad = (tensor.to(compute_dtype) for tensor in (*ctx.saved_tensors, grad))
+        *states, sinks = ctx.saved_tensors
+        options = AttentionOptions(softcap=ctx.softcap, sinks=sinks)
+        query, key, value, grad = (tensor.to(compute_dtype) for tensor in (*states, grad))
         grad_query = torch.empty_like(query)
         grad_key = torch.zeros_like(key)
         grad_value = torch.zeros_like(value)
+        grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=compute_dtype)
         for tile in ctx.tiling.tiles:
             inputs = (query[tile.queries], tile.gather(key), tile.gather(value))
-            grad_query[tile.queries], tile_grad_key, tile_grad_value = _tile_gradients(
-                grad[tile.queries], *inputs, ctx.tiling.mask(tile)
-            )
-            tile.scatter_add(grad_key, tile_grad_key)
-            tile.scatter_add(grad_value, tile_grad_value)
-        return grad_query.to(dtype), grad_key.to(dtype), grad_value.to(dtype), None
+            gradients = _tile_gradients(grad[tile.queries], *inputs, ctx.tiling.mask(tile), options)
+            grad_query[tile.queries] = gradients.query
+            tile.scatter_add(grad_key, gradients.key)
+            tile.scatter_add(grad_value, gradients.value)
+            if grad_sinks is not None and gradients.sinks is not None:
+                grad_sinks += gradients.sinks
+        grad_sinks = None if grad_sinks is None else grad_sinks.to(dtype)
+        return grad_query.to(dtype), grad_key.to(dtype), grad_value.to(dtype), grad_sinks, None, None
 
 
-def _tile_gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-    """Return the gradients of one tile's queries, keys and values. All but `mask` are `[tokens, heads, head_dim]`."""
+class _TileGradients(NamedTuple):
+    """One tile's share of the gradients."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    sinks: Tensor | None
+
+
+def _tile_gradients(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
+) -> _TileGradients:
+    """Return the gradients for one tile. `grad`, the queries, keys and values are `[tokens, heads, head_dim]`."""
     num_queries, num_heads, head_dim = query.shape
     num_kv_heads = key.shape[1]
     # Each KV head is one batch entry, whose rows are the queries of all the heads that share it.
@@ -128,13 +170,21 @@ def _tile_gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mas
     key = key.transpose(0, 1)
     value = value.transpose(0, 1)
 
-    scores = query @ key.mT
-    scores.view(num_heads, num_queries, -1).add_(torch.where(mask, 0.0, -math.inf))
-    probs = scores.softmax(2)
+    scores = options.cap(query @ key.mT)
+    cap_slopes = 1 - (scores / options.softcap).square() if options.softcap else None
+    scores_by_head = scores.view(num_heads, num_queries, -1).add_(torch.where(mask, 0.0, -math.inf))
+    probs = options.softmax(scores_by_head).view(scores.shape)
+    mean_grad_probs = (grad * (probs @ value)).sum(2, keepdim=True)
+    grad_sinks = None
+    if options.sinks is not None:  # a sink is a key whose value is zero
+        sink_probs = (options.sinks[:, None] - scores_by_head.logsumexp(2)).sigmoid()
+        grad_sinks = -(sink_probs * mean_grad_probs.view(num_heads, num_queries)).sum(1)
 
     grad_value = probs.mT @ grad
     grad_probs = torch.bmm(grad, value.mT, out=scores)
-    grad_scores = grad_probs.sub_((grad * (probs @ value)).sum(2, keepdim=True)).mul_(probs)
+    grad_scores = grad_probs.sub_(mean_grad_probs).mul_(probs)
+    if cap_slopes is not None:
+        grad_scores *= cap_slopes
     grad_query = (grad_scores @ key).view(num_heads, num_queries, head_dim) / math.sqrt(head_dim)
     grad_key = grad_scores.mT @ query
-    return grad_query.transpose(0, 1), grad_key.transpose(0, 1), grad_value.transpose(0, 1)
+    return _TileGradients(grad_query.transpose(0, 1), grad_key.transpose(0, 1), grad_value.transpose(0, 1), grad_sinks)
