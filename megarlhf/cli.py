@@ -230,11 +230,14 @@ def _add_export_arguments(command: ArgumentParser) -> None:
     lora.add_argument("--adapter", action="store_true", help="of a run with LoRA, write a PEFT adapter and no model")
     lora.add_argument("--base", metavar="MODEL", help="the base model of a run with LoRA, if it has moved since")
     command.add_argument("--role", choices=("actor", "critic"), default="actor")
+    command.add_argument("--family", metavar="FILE", help="the run's model.family, which merging LoRA adapters needs")
 
 
 def _export(arguments: Namespace) -> None:
     from megarlhf.commands.export import export_checkpoint
+    from megarlhf.models.families import use_family_file
 
+    use_family_file(arguments.family, "--family")
     export_checkpoint(
         arguments.checkpoint, arguments.folder, arguments.role, arguments.best, arguments.adapter, arguments.base
     )

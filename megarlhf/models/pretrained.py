@@ -20,6 +20,7 @@ from megarlhf.config.tasks import Part
 from megarlhf.data.chat import Codec
 from megarlhf.data.chat_template import ChatTemplate
 from megarlhf.errors import UserError, about
+from megarlhf.models.families import use_family_file
 from megarlhf.models.model_config import load_model_config
 from megarlhf.models.score_padding import SKIPS_PAD, ScorePadding, choose_padding
 from megarlhf.models.template_check import check_chat_template
@@ -247,6 +248,7 @@ def open_with_tokenizer(config: Config, resumed_config: Path | None = None) -> P
 
     `resumed_config` is the actor's `config.json` in the checkpoint that the run resumes from, if any.
     """
+    use_family_file(config.model.family)
     seed = config.trainer.seed if config.model.random_weights else None
     model = Pretrained(str(config.model.path), "model.path", seed, processor_kwargs=config.model.processor_kwargs)
     if not model.vision:

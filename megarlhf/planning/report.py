@@ -9,6 +9,7 @@ from megarlhf.config.roles import REWARD_ROLE, roles_of
 from megarlhf.config.schema import Config
 from megarlhf.errors import UserError
 from megarlhf.models.adapted import Adapted, with_adapters
+from megarlhf.models.families import use_family_file
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.planning.lengths import Lengths, read_lengths
 from megarlhf.planning.machine import GIB, Machine
@@ -68,6 +69,7 @@ def announce(plan: Plan) -> None:
 
 def open_models(config: Config) -> dict[str, WeightMap]:
     """Return each role's weight map, from its model's `config.json` alone. An unreadable reward model is left out."""
+    use_family_file(config.model.family)
     models = {}
     pretrained_by_path: dict[str, Pretrained] = {}
     for name, role in roles_of(config).items():

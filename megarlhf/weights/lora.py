@@ -120,5 +120,5 @@ class AdapterSpecs:
             sections = {module_of(tensor) + B_SUFFIX: sizes for tensor, sizes in self.weight.sections.items()}
             sections = {tensor: sizes for tensor, sizes in sections.items() if tensor in tensors}
             adapter = replace(self.weight, parameter=parameter, tensors=tensors, is_linear=False, is_adapter=True)
-            return replace(adapter, sections=sections, interleaved=bool(sections))
+            return replace(adapter, sections=sections, interleaved=self.weight.interleaved and bool(sections))
         return ParamSpec(parameter, tensors, self.weight.layer, is_adapter=True)

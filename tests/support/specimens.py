@@ -112,6 +112,10 @@ TEXT_SPECIMENS = [
     TextSpecimen("olmo2", {"attention_bias": True}),
     TextSpecimen("olmo3", _SLIDING | _ROPE_BY_TYPE),
 ]
+# Of the family in examples/lfm2.py, which the package does not have.
+USERS_SPECIMEN = TextSpecimen(
+    "lfm2", {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 37, "conv_L_cache": 4}
+)
 
 
 def _tokens(count, draw=random.Random(2)):  # noqa: B008

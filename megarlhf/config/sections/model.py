@@ -25,6 +25,9 @@ class ModelConfig(Section):
     """Where the starting weights come from, and the dtype that all roles compute in."""
 
     path: str | None = setting(None, "Hub name or folder of the model to train.")
+    family: str | None = setting(
+        None, "A Python file that adds [model families](families.md#a-family-of-your-own), for any of the roles."
+    )
     dtype: str = setting(
         "auto", "Compute dtype. `auto` is bfloat16 on a GPU that has it, else float32.", choices=DTYPES
     )
@@ -51,5 +54,10 @@ class ModelConfig(Section):
 
     def check(self, config: "Config", key: str) -> None:
         check_mapping("model.processor_kwargs", self.processor_kwargs)
+        if self.family is not None and not self.family.endswith(".py"):
+            raise UserError(
+                f"model.family={self.family} is not valid. Name a Python file, or leave it out: a model's config.json "
+                "says which family it is of."
+            )
         if self.chat_template is not None and not self.chat_template.strip():
             raise UserError("model.chat_template is empty. Name a Jinja file or another model, or leave it out.")

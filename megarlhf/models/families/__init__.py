@@ -1,26 +1,49 @@
 """The model families, by the `model_type` of their config.json. `docs/families.md` says how to add one.
 
-Each file of this package composes kinds of layer, and lists its families in `FAMILIES`.
+Each file of this package composes kinds of layer, and lists its families in `FAMILIES`. So does a user's file.
 """
 
 import importlib
 import pkgutil
 
-from megarlhf.errors import UserError
+from megarlhf.errors import UserError, about
 from megarlhf.models.families.family import Family
+from megarlhf.user_code.imports import import_file
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family
     for module in pkgutil.iter_modules(__path__, prefix=f"{__name__}.")
     for family in getattr(importlib.import_module(module.name), "FAMILIES", ())
 }
+_families_of_file: dict[str, Family] = {}  # those of the current run's `model.family`
+
+
+def register_family(family: Family) -> None:
+    """Add a family for the rest of this process, in place of any other with its `model_type`."""
+    FAMILIES[family.model_type] = family
+
+
+def use_family_file(file: str | None, key: str = "model.family") -> None:
+    """Put the families that a user's file lists before all others, in place of any earlier file's."""
+    _families_of_file.clear()
+    if file is None:
+        return
+    with about(key):
+        listed = getattr(import_file(file), "FAMILIES", None)
+        if not (isinstance(listed, list | tuple) and listed and all(isinstance(one, Family) for one in listed)):
+            raise UserError(
+                f"{file} lists no families. End it with FAMILIES = [Family(model_type=..., describe=...)], as "
+                "docs/families.md shows."
+            )
+    _families_of_file.update((family.model_type, family) for family in listed)
 
 
 def find_family(model_type: object) -> Family:
     """Return the family of a `model_type`, or refuse it."""
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    known = FAMILIES | _families_of_file
+    if not isinstance(model_type, str) or model_type not in known:
         raise UserError(
-            f"model_type {model_type!r} is not supported. Supported: {', '.join(sorted(FAMILIES))}. "
-            "docs/families.md says how to add a family from a file of your own."
+            f"model_type {model_type!r} is not supported. Supported: {', '.join(sorted(known))}. "
+            "docs/families.md says how to add a family from a file of your own, with model.family."
         )
-    return FAMILIES[model_type]
+    return known[model_type]

@@ -30,6 +30,8 @@ class Attention(LayerKind):
     """Causal attention from `q_proj`, `k_proj` and `v_proj`, through `o_proj`."""
 
     name: str = "self_attn"
+    projection_names: tuple[str, str, str, str] = ("q_proj", "k_proj", "v_proj", "o_proj")
+    qk_norm_names: tuple[str, str] = ("q_norm", "k_norm")
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -73,17 +75,19 @@ class Attention(LayerKind):
         units = self.num_kv_heads
         query_size = self.num_heads * self.head_dim
         kv_size = self.num_kv_heads * self.head_dim
-        qkv = {"q_proj": 2 * query_size if self.output_gate else query_size, "k_proj": kv_size, "v_proj": kv_size}
+        q_proj, k_proj, v_proj, o_proj = self.projection_names
+        q_norm, k_norm = self.qk_norm_names
+        qkv = {q_proj: 2 * query_size if self.output_gate else query_size, k_proj: kv_size, v_proj: kv_size}
         yield from specs.column_parallel("linear_qkv", qkv, units, bias=self.qkv_bias, interleaved=True)
         if self.qk_norm and self.qk_norm_across_heads:
-            yield specs.split("q_layernorm.weight", "q_norm.weight", (query_size,), units)
-            yield specs.split("k_layernorm.weight", "k_norm.weight", (kv_size,), units)
+            yield specs.split("q_layernorm.weight", f"{q_norm}.weight", (query_size,), units)
+            yield specs.split("k_layernorm.weight", f"{k_norm}.weight", (kv_size,), units)
         elif self.qk_norm:
-            yield from self.qk_norm.param_specs(specs.within("q_layernorm", "q_norm"), self.head_dim)
-            yield from self.qk_norm.param_specs(specs.within("k_layernorm", "k_norm"), self.head_dim)
+            yield from self.qk_norm.param_specs(specs.within("q_layernorm", q_norm), self.head_dim)
+            yield from self.qk_norm.param_specs(specs.within("k_layernorm", k_norm), self.head_dim)
         if self.sinks:
             yield specs.split("sinks", "sinks", (self.num_heads,), units)
-        yield from specs.row_parallel("linear_proj", "o_proj", query_size, units, bias=self.output_bias)
+        yield from specs.row_parallel("linear_proj", o_proj, query_size, units, bias=self.output_bias)
 
     def build(self, modules: ModuleBuilder) -> nn.Module:
         return AttentionModule(self, modules)

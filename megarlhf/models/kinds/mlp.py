@@ -23,6 +23,7 @@ class MLP(LayerKind):
     """`down_proj(activation(gate_proj(hidden), up_proj(hidden)))`."""
 
     name: str = "mlp"
+    projection_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     ffn_hidden_size: int
     activation: GatedActivation = swiglu
     bias: bool = False
@@ -38,9 +39,9 @@ class MLP(LayerKind):
 
     def param_specs(self, specs: SpecBuilder) -> Iterator[ParamSpec]:
         size = self.ffn_hidden_size
-        gate_up = {"gate_proj": size, "up_proj": size}
-        yield from specs.column_parallel("linear_fc1", gate_up, units=size, bias=self.bias, aligned=True)
-        yield from specs.row_parallel("linear_fc2", "down_proj", size, units=size, bias=self.bias, aligned=True)
+        gate, up, down = self.projection_names
+        yield from specs.column_parallel("linear_fc1", {gate: size, up: size}, units=size, bias=self.bias, aligned=True)
+        yield from specs.row_parallel("linear_fc2", down, size, units=size, bias=self.bias, aligned=True)
 
     def build(self, modules: ModuleBuilder) -> nn.Module:
         return MLPModule(self, modules)
