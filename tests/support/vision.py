@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,55 +13,120 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedT
 
 from megarlhf import Group, build_actor
 from megarlhf.rollout.sampling import SamplingParams
-from tests.support.models import WORDS
+from tests.support.models import WORDS, randomize
+from tests.support.specimens import TEXT_SPECIMENS, TextSpecimen
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_MARKS = {
-    "qwen": ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"],
-    "idefics": ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
-    + [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)],
+_QWEN_MARKS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "image_token_id": "<|image_pad|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "video_token_id": "<|video_pad|>",
 }
+_IDEFICS_MARKS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
+_IDEFICS_MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _TEMPLATE = (  # like the real ones, it takes only typed parts
     "<s>{% for m in messages %}<turn>{{ m.role }} {% for part in m.content %}"
     "{% if part.type == 'image' %}IMAGE{% elif part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}</s>"
     "{% endfor %}{% if add_generation_prompt %}<turn>assistant{% endif %}"
 )
 
+_TOWER = {"hidden_size": 16, "intermediate_size": 20, "patch_size": 4}
 
-def save_vlm(folder, name):
-    marks = _MARKS[name]
+
+def _make_tokenizer(marks):
     core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS + marks)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.add_special_tokens(WORDS[:4] + marks)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", eos_token="</s>", pad_token="<unk>")
-    text = {"num_hidden_layers": 3, "hidden_size": 36, "num_attention_heads": 3, "num_key_value_heads": 3}
-    text |= {"intermediate_size": 37, "vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
-    tower, first = {"hidden_size": 16, "intermediate_size": 20, "patch_size": 4}, len(WORDS)
-    if name == "qwen":
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 2, 3]}
-        tower |= {"depth": 2, "num_heads": 2, "out_hidden_size": 36, "window_size": 16, "fullatt_block_indexes": [1]}
-        names = "vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"
-        ids = {key: first + at for at, key in enumerate(names)}
-        config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=tower, tie_word_embeddings=True, **ids)
-        transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1280).save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", eos_token="</s>", pad_token="<unk>")
+
+
+def _save_random(config, folder):
+    torch.manual_seed(0)
+    randomize(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    return folder
+
+
+@dataclass(frozen=True)
+class IdeficsSpecimen:
+    """An Idefics3, which cuts an image into at most four tiles and a view of all of it, of four tokens each."""
+
+    model_type: str
+    text: TextSpecimen
+
+    def save(self, folder, aligned=False):
+        tokenizer = _make_tokenizer(_IDEFICS_MARKS)
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+        transformers.Idefics3Processor(images, tokenizer, 4, _TEMPLATE.replace("IMAGE", "<image>")).save_pretrained(
+            folder
+        )
+        config = transformers.Idefics3Config(
+            text_config=self.text.make_config(aligned).to_dict() | {"vocab_size": len(tokenizer)},
+            vision_config=_TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16},
+            image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+            pad_token_id=0,
+        )
+        return _save_random(config, folder)
+
+
+@dataclass(frozen=True)
+class QwenSpecimen:
+    """One of Qwen's vision-language models, which make a token of 8 by 8 pixels, and at most 20 of an image."""
+
+    model_type: str
+    text: TextSpecimen
+    tower: dict = field(default_factory=dict)  # the keys of its config that are the family's own
+
+    def save(self, folder, aligned=False):
+        marks = list(_QWEN_MARKS.values())
+        tokenizer = _make_tokenizer(marks)
         tokenizer.save_pretrained(folder)
+        transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1280).save_pretrained(folder)
         template = {"chat_template": _TEMPLATE.replace("IMAGE", "".join(marks[:3]))}
         (folder / "chat_template.json").write_text(json.dumps(template))
-    else:
-        tower |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
-        config = transformers.Idefics3Config(
-            text_config=text | {"model_type": "llama"}, vision_config=tower, image_token_id=first + 1, pad_token_id=0
+        text = self.text.make_config(aligned)
+        config = transformers.AutoConfig.for_model(
+            self.model_type,
+            text_config=text.to_dict() | {"vocab_size": len(tokenizer)},
+            vision_config=_TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": text.hidden_size} | self.tower,
+            tie_word_embeddings=self.text.config.get("tie_word_embeddings", False),
+            **{key: tokenizer.convert_tokens_to_ids(mark) for key, mark in _QWEN_MARKS.items()},
         )
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
-        template = _TEMPLATE.replace("IMAGE", "<image>")
-        transformers.Idefics3Processor(images, tokenizer, 4, template).save_pretrained(folder)
-    torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(config)
-    with torch.no_grad():
-        for key, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in key and key.endswith("weight") else 0.0, 0.15)
-    model.save_pretrained(folder)
-    return folder
+        return _save_random(config, folder)
+
+
+def _language_model(model_type, like, mrope_section, **changes):
+    """Return a text model with the config of the text specimen `like`, and with M-RoPE."""
+    (config,) = (specimen.config for specimen in TEXT_SPECIMENS if specimen.model_type == like)
+    rope = {"rope_type": "default", "rope_theta": 50.0} | config.get("rope_parameters", {})
+    return TextSpecimen(model_type, config | changes | {"rope_parameters": rope | {"mrope_section": mrope_section}})
+
+
+_QWEN3_TOWER = {"num_position_embeddings": 9}
+# Two of the three layers get features, so the second of two pipeline stages may have to add some too.
+_DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
+_QWEN2_5_SIZES = {"hidden_size": 72, "tie_word_embeddings": True}  # its heads must fill the hidden size
+VISION_SPECIMENS = [
+    IdeficsSpecimen("idefics3", TextSpecimen("llama", {"hidden_size": 27})),
+    QwenSpecimen(
+        "qwen2_5_vl",
+        _language_model("qwen2_5_vl_text", "qwen3", [1, 2, 1], **_QWEN2_5_SIZES),
+        {"window_size": 16, "fullatt_block_indexes": [1]},
+    ),
+    QwenSpecimen(
+        "qwen3_vl", _language_model("qwen3_vl_text", "qwen3", [2, 1, 1], tie_word_embeddings=True), _DEEPSTACK
+    ),
+    QwenSpecimen("qwen3_vl_moe", _language_model("qwen3_vl_moe_text", "qwen3_moe", [2, 1, 1]), _DEEPSTACK),
+    QwenSpecimen("qwen3_5", _language_model("qwen3_5_text", "qwen3_5_text", [1, 1, 1]), _QWEN3_TOWER),
+    QwenSpecimen("qwen3_5_moe", _language_model("qwen3_5_moe_text", "qwen3_5_moe_text", [1, 1, 1]), _QWEN3_TOWER),
+]
+
+
+def save_vlm(folder, name):
+    """Save the specimen of a model type, for which `qwen` and `idefics` are short."""
+    model_type = {"qwen": "qwen2_5_vl", "idefics": "idefics3"}.get(name, name)
+    (specimen,) = (specimen for specimen in VISION_SPECIMENS if specimen.model_type == model_type)
+    return specimen.save(folder)
 
 
 def picture(seed, width=24, height=16):
@@ -93,7 +159,7 @@ def inputs_for(path, text, images):
         processor = AutoProcessor.from_pretrained(path)
         rendered = processor.apply_chat_template(chat, add_generation_prompt=True)
         return dict(processor(text=rendered, images=images or None, return_tensors="pt"))
-    tokenizer, template = transformers.AutoTokenizer.from_pretrained(path), (path / "chat_template.json").read_text()
+    tokenizer, template = PreTrainedTokenizerFast.from_pretrained(path), (path / "chat_template.json").read_text()
     options = json.loads(template) | {"tokenize": False, "add_generation_prompt": True}
     first, *rest = tokenizer.apply_chat_template(chat, **options).split("<|image_pad|>")
     pixels = transformers.Qwen2VLImageProcessorPil.from_pretrained(path)(images, return_tensors="pt") if images else {}
@@ -115,7 +181,8 @@ def log_probs(model, inputs, response):
 
 
 def load(path):
-    model, report = AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32, output_loading_info=True)
+    options = {"dtype": torch.float32, "experts_implementation": "eager", "output_loading_info": True}
+    model, report = AutoModelForImageTextToText.from_pretrained(path, **options)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model.eval()
 
