@@ -7,6 +7,7 @@ two images apart, and needs to know nothing of them.
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from megarlhf.data.images import StoredImage, read_image
 from megarlhf.data.limits import MAX_IMAGES, check_count
 from megarlhf.data.messages import IMAGE_MARKER, Content, as_messages, count_images
 from megarlhf.errors import UserError, about
+
+NEEDS_PILLOW = "images need megarlhf's extra: pip install 'megarlhf[vision]'."
 
 
 class ImagePlaceholders(NamedTuple):
@@ -86,6 +89,8 @@ def take_images(
             f"the prompt marks {num_markers} images, and the row has {len(values)}. Write {IMAGE_MARKER}, or a part of "
             "type 'image', in a user's message for each of the column 'images'."
         )
+    if values and not find_spec("PIL"):
+        raise UserError(NEEDS_PILLOW)
     images = [
         read_image(value, folder, max_pixels, f"image {number}", origin) for number, value in enumerate(values, 1)
     ]

@@ -7,7 +7,7 @@ dimension is always 1, and hidden states are `[tokens, 1, hidden]`. A forward pa
 1. The embedding, on the first PP rank. Image features replace the embeddings of image tokens.
 2. Megatron's `TransformerBlock`, of the layers in `layers/decoder_layer.py`. The caller decides which tokens see which,
    by passing the functions for attention and recurrence themselves: over a micro-batch (`layers/attention.py`,
-   `layers/recurrence.py`), or over the KV cache.
+   `layers/recurrence.py`), or over the KV cache. A vision tower may have more features to add after some layers.
 3. On the last PP rank, the final norm, and the choice of the tokens that need an output.
 
 The head is not part of `forward`. A role applies it to the hidden states that are returned: `vocabulary` gives logits
@@ -32,6 +32,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from megarlhf.errors import UserError
 from megarlhf.models.kernels import can_capture_decoding, uses_flash_attention, uses_transformer_engine
 from megarlhf.models.layers.attention import packed_attention
 from megarlhf.models.layers.context_parallel import attend_across_cp, scan_across_cp
@@ -200,7 +201,8 @@ class Transformer(MegatronModule):
     def _clear_meta_parameters(self) -> dict[str, _Attribute]:
         """Set all parameters of the new modules to None, and return where each one of the weight map belongs.
 
-        The map decides which parameters exist. The others stay None, such as the head's own weight if it is tied.
+        Outside the decoder, some stay None, such as a tied head's own weight. Within it, modules and specs must agree,
+        which is in doubt only for a user's own kind of layer.
         """
         attributes = {}
         for local_name, tensor in [*self.named_parameters(), *self.named_buffers()]:
@@ -208,10 +210,16 @@ class Transformer(MegatronModule):
             module_path, _, attribute_name = local_name.rpartition(".")
             module = self.get_submodule(module_path)
             if name in self.param_specs:
-                assert tensor.shape == self.shapes[name], f"{name} is {tensor.shape}, and its spec {self.shapes[name]}"
+                if tensor.shape != self.shapes[name]:
+                    shapes = f"{tuple(tensor.shape)} in its module, and {tuple(self.shapes[name])} by its param_specs"
+                    raise UserError(f"{name} has the shape {shapes}, at {self.mesh.layout.describe()}. Fix either.")
                 attributes[name] = _Attribute(module, attribute_name)
+            elif name.startswith("decoder."):
+                raise UserError(f"{name} is in its kind's module, and not in its param_specs. Add it there.")
             if name in self.param_specs or isinstance(tensor, nn.Parameter):
                 setattr(module, attribute_name, None)
+        if missing := [name for name in self.param_specs if name not in attributes]:
+            raise UserError(f"{missing[0]} is in its kind's param_specs, and not in its module. Add it there.")
         return {name: attributes[name] for name in self.param_specs}
 
     def _name_in_weight_map(self, local_name: str) -> str:
@@ -321,8 +329,10 @@ class Transformer(MegatronModule):
         All ranks of the role's rank group call this together, since it runs the vision tower on the images among them.
         """
         vision_inputs = None
-        if self.pretrained.vision:
-            vision_inputs = VisionInputs(self.pretrained.tower(self.dtype), sequences, needs_features=self.pre_process)
+        if vision := self.pretrained.vision:
+            first_layer = self._chunk_layers[0].start
+            needs_features = self.pre_process or first_layer < vision.num_deepstack_layers
+            vision_inputs = VisionInputs(self.pretrained.tower(self.dtype), sequences, needs_features)
 
         def build_inputs(micro_batch: PackedTokens, cp_slice: slice) -> dict[str, Any]:
             if vision_inputs:
@@ -355,12 +365,17 @@ class Transformer(MegatronModule):
         are no indices. Any other returns the hidden states for the next PP rank.
         """
         block = self.blocks[chunk]
+        if image_embeddings and self.config.sequence_parallel:
+            length = len(tokens) // self.mesh.layout.tp  # of a TP rank's hidden states
+            start = self.mesh.coords.tp_rank * length
+            image_embeddings = image_embeddings.within(range(start, start + length))
         # A later chunk has its input already, from the pipeline's `set_input_tensor`.
         hidden = self._embed(tokens, image_embeddings) if block.pre_process else None
         if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
             # The embedding is frozen. Activation recomputation skips a layer's backward if its input needs no gradient.
             hidden = hidden.detach().requires_grad_()
-        inputs = LayerInputs(positions=positions, **layer_inputs)
+        after_layer = image_embeddings.add_after_layer if image_embeddings else None
+        inputs = LayerInputs(positions=positions, after_layer=after_layer, **layer_inputs)
         hidden = block(hidden, attention_mask=None, packed_seq_params=inputs)
         if not block.post_process:
             return hidden
@@ -372,10 +387,7 @@ class Transformer(MegatronModule):
         hidden = self.embedding(tokens[None], None)
         if (scale := self.pretrained.architecture.embedding_scale) != 1:
             hidden = hidden * torch.tensor(scale, dtype=self.dtype).item()  # rounded, as the model was trained with it
-        if image_embeddings is None:
-            return hidden
-        first_token = self.mesh.coords.tp_rank * len(hidden) if self.config.sequence_parallel else 0
-        return image_embeddings.insert_into(hidden, first_token)
+        return image_embeddings.insert_into(hidden) if image_embeddings else hidden
 
     def _replicate_across_tp(self, hidden: Tensor) -> Tensor:
         """Give each TP rank the hidden states of all tokens, as the head needs them."""

@@ -103,8 +103,7 @@ def _language_model(model_type, like, mrope_section, **changes):
 
 
 _QWEN3_TOWER = {"num_position_embeddings": 9}
-# Two of the three layers get features, so the second of two pipeline stages may have to add some too.
-_DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
+_DEEPSTACK = _QWEN3_TOWER | {"depth": 4, "deepstack_visual_indexes": [0, 1, 3]}
 _QWEN2_5_SIZES = {"hidden_size": 72, "tie_word_embeddings": True}  # its heads must fill the hidden size
 VISION_SPECIMENS = [
     IdeficsSpecimen("idefics3", TextSpecimen("llama", {"hidden_size": 27})),
@@ -113,10 +112,16 @@ VISION_SPECIMENS = [
         _language_model("qwen2_5_vl_text", "qwen3", [1, 2, 1], **_QWEN2_5_SIZES),
         {"window_size": 16, "fullatt_block_indexes": [1]},
     ),
-    QwenSpecimen(
-        "qwen3_vl", _language_model("qwen3_vl_text", "qwen3", [2, 1, 1], tie_word_embeddings=True), _DEEPSTACK
+    QwenSpecimen(  # the second of two pipeline stages has a layer that gets the tower's features, and one that does not
+        "qwen3_vl",
+        _language_model("qwen3_vl_text", "qwen3", [2, 1, 1], tie_word_embeddings=True, num_hidden_layers=4),
+        _DEEPSTACK,
     ),
-    QwenSpecimen("qwen3_vl_moe", _language_model("qwen3_vl_moe_text", "qwen3_moe", [2, 1, 1]), _DEEPSTACK),
+    QwenSpecimen(
+        "qwen3_vl_moe",
+        _language_model("qwen3_vl_moe_text", "qwen3_moe", [2, 1, 1]),
+        _DEEPSTACK | {"deepstack_visual_indexes": [1, 2]},
+    ),
     QwenSpecimen("qwen3_5", _language_model("qwen3_5_text", "qwen3_5_text", [1, 1, 1]), _QWEN3_TOWER),
     QwenSpecimen("qwen3_5_moe", _language_model("qwen3_5_moe_text", "qwen3_5_moe_text", [1, 1, 1]), _QWEN3_TOWER),
 ]

@@ -35,7 +35,10 @@ class DecoderLayer(nn.Module):
         attended = self.self_attention(_normalized(hidden, self.input_layernorm), inputs)
         hidden = hidden + _normalized(attended, self.attention_output_norm)
         transformed = self.mlp(_normalized(hidden, self.pre_mlp_layernorm), inputs)
-        return hidden + _normalized(transformed, self.mlp_output_norm), None
+        hidden = hidden + _normalized(transformed, self.mlp_output_norm)
+        if inputs.after_layer:
+            hidden = inputs.after_layer(self.layer_number - 1, hidden)
+        return hidden, None
 
 
 def _normalized(hidden: Tensor, norm: nn.Module | None) -> Tensor:

@@ -28,6 +28,8 @@ class LayerInputs:
     write_kv: Callable[..., None] | None = None
     from_cache: bool = False  # `attend` reads keys and values from the KV cache, and not from its arguments
     route: RoutingHook | None = None
+    # Given a layer's index and its output, it returns what the model goes on with, which may have image features added.
+    after_layer: Callable[[int, Tensor], Tensor] | None = None
     _cos_sin: dict[RotaryEmbedding, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def rotate(self, states: Tensor, rotary: RotaryEmbedding) -> Tensor:

@@ -15,23 +15,39 @@ from megarlhf.parallel.device import to_device
 
 @dataclass(frozen=True)
 class ImageEmbeddings:
-    """The image features that replace some tokens' embeddings. Both tensors are in host memory."""
+    """The features of the image tokens among some tokens. Both tensors stay in host memory.
 
-    token_indices: Tensor  # among the tokens of this CP rank
-    features: Tensor  # `[len(token_indices), hidden]`
+    A token's features have one level or more. The first replaces its embedding. Each of the others is added to its
+    hidden state after one layer, from the model's first layer on, which Qwen3-VL calls DeepStack.
+    """
 
-    def insert_into(self, hidden: Tensor, first_token: int) -> Tensor:
-        """Return `hidden`, the `[tokens, 1, hidden]` embeddings from `first_token` on, with the features put in."""
-        is_local = (self.token_indices >= first_token) & (self.token_indices < first_token + len(hidden))
-        local_indices = to_device(self.token_indices[is_local] - first_token)
-        features = to_device(self.features[is_local], hidden.dtype)
-        return hidden.index_copy(0, local_indices, features[:, None])
+    token_indices: Tensor
+    features: Tensor  # `[len(token_indices), levels, hidden]`
+
+    def within(self, tokens: range) -> "ImageEmbeddings":
+        """Return the features of a stretch of the tokens, with indices from that stretch's start."""
+        is_within = (self.token_indices >= tokens.start) & (self.token_indices < tokens.stop)
+        return ImageEmbeddings(self.token_indices[is_within] - tokens.start, self.features[is_within])
+
+    def insert_into(self, embeddings: Tensor) -> Tensor:
+        """Return the tokens' embeddings, `[tokens, 1, hidden]`, with the image tokens' replaced."""
+        return embeddings.index_copy(0, to_device(self.token_indices), self._level_on_device(0, embeddings.dtype))
+
+    def add_after_layer(self, layer_index: int, hidden: Tensor) -> Tensor:
+        """Return a layer's output, `[tokens, 1, hidden]`, with the image tokens' features for it added, if any."""
+        level = layer_index + 1
+        if level >= self.features.shape[1]:
+            return hidden
+        return hidden.index_add(0, to_device(self.token_indices), self._level_on_device(level, hidden.dtype))
+
+    def _level_on_device(self, level: int, dtype: torch.dtype) -> Tensor:
+        return to_device(self.features[:, level, None].contiguous(), dtype)
 
 
 class VisionInputs:
     """Builds the inputs for one pass over some sequences of token ids, and holds the features of their images.
 
-    All ranks of the rank group create one together. Only those with the embedding, which set `needs_features`, get any.
+    All ranks of the rank group create one together. Only those that set `needs_features` get any.
     """
 
     def __init__(self, tower: VisionTower, sequences: Iterable[Sequence[int]], needs_features: bool) -> None:

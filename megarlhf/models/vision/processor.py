@@ -1,8 +1,7 @@
-"""A vision-language checkpoint's image processor and chat template, and the shape of its tower."""
+"""A vision-language checkpoint's image processor, and the shape of its tower."""
 
 import json
 from copy import deepcopy
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,12 @@ import torch
 from transformers import AutoModel
 from transformers.initialization import no_init_weights
 
-from megarlhf.data.image_tokens import ImageCodec
-from megarlhf.data.messages import as_parts
+from megarlhf.data.image_tokens import NEEDS_PILLOW, ImageCodec, ImagePlaceholders
 from megarlhf.errors import UserError, first_line
 from megarlhf.models.vision.family import VisionFamily
+from megarlhf.models.vision.template import use_processor_template
 from megarlhf.weights.config_files import read_json
-from megarlhf.weights.model_files import LEGACY_TEMPLATE_FILE, PROCESSOR_CONFIG, TEMPLATE_FILE
+from megarlhf.weights.model_files import PROCESSOR_CONFIG
 from megarlhf.weights.shard_slice import Shape
 
 _IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"  # `PROCESSOR_CONFIG` may hold the same, under `image_processor`
@@ -25,45 +24,63 @@ _IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"  # `PROCESSOR_CONFIG` may h
 class VisionProcessor:
     """The vision side of one checkpoint. `overrides` are the user's changes to the image processor's settings.
 
-    It also changes `tokenizer`, so that its chat template takes messages with images.
+    It also changes `tokenizer`, so that its chat template takes messages with images. Training on text needs no image
+    processor, so one that cannot be opened is reported only for an image, or for `overrides`.
     """
 
     def __init__(
         self, family: VisionFamily, config: Any, folder: Path, tokenizer: Any, overrides: dict[str, Any]
     ) -> None:
-        import transformers
-
-        if not find_spec("PIL"):
-            raise UserError("a vision-language model needs megarlhf's extra: pip install 'megarlhf[vision]'.")
-        has_processor = (folder / _IMAGE_PROCESSOR_CONFIG).exists() or (folder / PROCESSOR_CONFIG).exists()
-        if not has_processor or tokenizer is None:
-            raise UserError(
-                f"it has no tokenizer, or no {_IMAGE_PROCESSOR_CONFIG}. Save the model's processor beside it."
-            )
         self.family = family
         self.config = config
         self._overrides = overrides
+        self._why_no_images = _why_no_images(folder, tokenizer)
+        settings = {}
+        if not self._why_no_images:
+            self.image_processor, settings = self._open_image_processor(folder)
+        elif overrides:
+            raise UserError(f"model.processor_kwargs cannot be applied: {self._why_no_images}")
+        self.codec = ImageCodec(
+            tokenizer, config.image_token_id, self._placeholders_for, json.dumps(settings, sort_keys=True)
+        )
+        if tokenizer is not None:
+            use_processor_template(tokenizer, folder)
 
-        processor_class = getattr(transformers, family.processor_class)
+    def _open_image_processor(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        """Return the image processor, and those of its settings that affect an image's pixels."""
+        import transformers
+
+        processor_class = getattr(transformers, self.family.processor_class)
         valid_keys = processor_class.valid_kwargs.__annotations__
         stored_settings = processor_class.get_image_processor_dict(folder)[0]
         known_keys = {*valid_keys, *stored_settings}
-        if unknown := sorted(overrides.keys() - known_keys):
+        if unknown := sorted(self._overrides.keys() - known_keys):
             raise UserError(f"its image processor has no {unknown[0]}. Choose from: {', '.join(sorted(known_keys))}.")
         try:
-            self.image_processor = processor_class.from_dict(stored_settings | overrides)
-            placeholders = partial(family.placeholders, config, self.image_processor)
-            placeholders(100, 100)  # some settings fail only on an image
+            image_processor = processor_class.from_dict(stored_settings | self._overrides)
+            self.family.placeholders(self.config, image_processor, 100, 100)  # some settings fail only on an image
         except UserError:
             raise
         except Exception as error:  # Transformers' validation raises errors of several libraries
             raise UserError(f"its image processor's settings are not valid ({first_line(error)}).") from None
-        if not self.image_processor.do_resize:
+        if not image_processor.do_resize:
             raise UserError("its image processor must resize. Set do_resize to true.")
+        settings = {key: value for key, value in (stored_settings | self._overrides).items() if key in valid_keys}
+        return image_processor, settings
 
-        settings = {key: value for key, value in (stored_settings | overrides).items() if key in valid_keys}
-        self.codec = ImageCodec(tokenizer, config.image_token_id, placeholders, json.dumps(settings, sort_keys=True))
-        _use_processor_template(tokenizer, folder)
+    def _placeholders_for(self, width: int, height: int) -> ImagePlaceholders:
+        if self._why_no_images:
+            raise UserError(self._why_no_images)
+        return self.family.placeholders(self.config, self.image_processor, width, height)
+
+    @property
+    def num_deepstack_layers(self) -> int:
+        """How many of the language model's first layers have features from within the tower added to their output."""
+        tower = self.config.vision_config
+        # A config keeps any key of its file, also one that its tower ignores. So its class must declare this one.
+        if not hasattr(type(tower), "deepstack_visual_indexes"):
+            return 0
+        return len(set(tower.deepstack_visual_indexes) & set(range(tower.depth)))
 
     def build_tower(self, dtype: torch.dtype) -> Any:
         """Return the tower without weights: Transformers' base model, around a language model with no layers."""
@@ -95,9 +112,16 @@ class VisionProcessor:
                 (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _use_processor_template(tokenizer: Any, folder: Path) -> None:
-    """Give a tokenizer the processor's chat template, and pass it typed parts where our messages have image markers."""
-    if (folder / LEGACY_TEMPLATE_FILE).exists() and not (folder / TEMPLATE_FILE).exists():
-        tokenizer.chat_template = read_json(folder / LEGACY_TEMPLATE_FILE).get("chat_template")
-    render = tokenizer.apply_chat_template
-    tokenizer.apply_chat_template = lambda messages, *args, **kwargs: render(as_parts(messages), *args, **kwargs)
+def _why_no_images(folder: Path, tokenizer: Any) -> str | None:
+    """Return what keeps a checkpoint from reading images, and the way out, or None if nothing does."""
+    if not find_spec("PIL"):
+        return NEEDS_PILLOW
+    if tokenizer is None:
+        return "the model's folder has no tokenizer, which images need. Save the model's processor there."
+    is_in_processor = (folder / PROCESSOR_CONFIG).exists() and "image_processor" in read_json(folder / PROCESSOR_CONFIG)
+    if not is_in_processor and not (folder / _IMAGE_PROCESSOR_CONFIG).exists():
+        return (
+            f"the model's folder has no {_IMAGE_PROCESSOR_CONFIG}, which images need. Copy it there from the model "
+            "that this one was made from."
+        )
+    return None

@@ -6,7 +6,7 @@ An image is known by its key, the integer value of its `ImageToken`, which is th
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -47,7 +47,7 @@ class VisionTower:
         return model
 
     def fetch(self, images: Iterable[ImageToken]) -> dict[int, Tensor]:
-        """Return the features, `[tokens, hidden]`, of the images that this rank needs, by key.
+        """Return the features, `[tokens, levels, hidden]`, of the images that this rank needs, by key.
 
         All ranks of the rank group call this together. An image is encoded only if no rank has it cached.
         """
@@ -80,8 +80,8 @@ class VisionTower:
             activity.heartbeat()
             pixels = self._vision.image_processor(images=[image.stored_image.decode()], return_tensors="pt")
             inputs = {name: pixels[name].to(device) for name in self._vision.family.tower_inputs if name in pixels}
-            outputs = model.get_image_features(**inputs, return_dict=True).pooler_output  # type: ignore[operator]
-            features = torch.cat(list(outputs)).flatten(0, -2).cpu()
+            outputs = model.get_image_features(**inputs, return_dict=True)  # type: ignore[operator]
+            features = _stack_levels(outputs).cpu()
             if len(features) != image.count:
                 raise UserError(
                     f"{image.stored_image.origin} gives {len(features)} tokens, and {image.count} were expected. "
@@ -101,7 +101,7 @@ class VisionTower:
     ) -> None:
         """Send other ranks the features that they miss, and add those that this rank misses to `features`."""
         job = world()
-        hidden_size = self._vision.config.get_text_config().hidden_size
+        token_shape = 1 + self._vision.num_deepstack_layers, self._vision.config.get_text_config().hidden_size
         requests = []
         for receiver, keys in enumerate(missing_by_rank):
             for key in keys:
@@ -109,7 +109,7 @@ class VisionTower:
                 if sender == receiver:
                     continue
                 if job.rank == receiver:
-                    features[key] = torch.empty(needed[key].count, hidden_size, dtype=self._dtype, device="cpu")
+                    features[key] = torch.empty(needed[key].count, *token_shape, dtype=self._dtype, device="cpu")
                     peer = dist.get_global_rank(job.host_group, sender)
                     requests.append(dist.irecv(features[key].view(torch.uint8), peer, job.host_group))
                 elif job.rank == sender:
@@ -129,6 +129,14 @@ class VisionTower:
             cached_bytes -= cached.features.nbytes
             del self._cache[key]
         self._cache |= {key: _CachedFeatures(activity.step, features) for key, features in used.items()}
+
+
+def _stack_levels(outputs: Any) -> Tensor:
+    """Return one image's features, `[tokens, levels, hidden]`: the tower's output, and then any for DeepStack."""
+    levels = [outputs.pooler_output, *(outputs.get("deepstack_features") or ())]
+    # Depending on the family, a level is one tensor, or a tuple with a tensor for each image.
+    tensors = [level if isinstance(level, Tensor) else torch.cat(level) for level in levels]
+    return torch.stack([tensor.flatten(0, -2) for tensor in tensors], dim=1)
 
 
 def _assign_encoders(keys_by_rank: list[list[int]]) -> dict[int, int]:
