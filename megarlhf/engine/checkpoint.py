@@ -30,6 +30,7 @@ from megarlhf.models.export import (
 )
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.world import world
+from megarlhf.weights.expert_stacks import StackSlot
 from megarlhf.weights.shard_slice import Box, Shape, ShardSlice, volume, whole_box
 
 # A tensor is stored as `<prefix>/<its name in the weight map>`. The prefixes are in the order of `ParamShard.state`.
@@ -46,7 +47,7 @@ def save_role(role: Role, folder: Path) -> dict[str, Any]:
     """
     with role.training() as optimizer:
         shards = [shard for shard in _param_shards(role, optimizer) if _is_written_here(role, optimizer, shard.name)]
-        write_chunks(folder, [*_chunks(role, shards), *_vision_tower_chunks(role)], world().host_group)
+        write_chunks(folder, [*_chunks(role, shards), *_frozen_chunks(role)], world().host_group)
         keys = list_exported_tensors(role.model)
 
     def write_hf_files() -> None:
@@ -139,19 +140,23 @@ def _fill_from_checkpoint_and_base(
     """Fill the tensors whose names are among the `trained` from the checkpoint, and the others from the base model."""
     _fill_from_checkpoint(folder, keys, {key: tensor for key, tensor in tensors.items() if keys[key].tensor in trained})
     for key, tensor in tensors.items():
-        name, shape, _ = keys[key]
+        name, shape, *_ = keys[key]
         if name not in trained:
             tensor.copy_(base.read(name, shape, whole_box(shape)))
 
 
 def _to_json(keys: dict[str, ExportedTensor]) -> dict[str, Any]:
-    return {name: [key.tensor, key.shape, str(key.dtype).removeprefix("torch.")] for name, key in keys.items()}
+    """Return for each key its tensor's name, shape and dtype, and then the fields of its slot if it has one."""
+    return {
+        key: [entry.tensor, entry.shape, str(entry.dtype).removeprefix("torch."), *(entry.slot or ())]
+        for key, entry in keys.items()
+    }
 
 
 def _from_json(stored: dict[str, Any]) -> dict[str, ExportedTensor]:
     return {
-        name: ExportedTensor(tensor, tuple(shape), getattr(torch, dtype))
-        for name, (tensor, shape, dtype) in stored.items()
+        key: ExportedTensor(tensor, tuple(shape), getattr(torch, dtype), StackSlot(*slot) if slot else None)
+        for key, (tensor, shape, dtype, *slot) in stored.items()
     }
 
 
@@ -211,11 +216,11 @@ def _chunks(role: Role, shards: list[ParamShard]) -> Iterator[TensorChunk]:
             box_start += volume(box)
 
 
-def _vision_tower_chunks(role: Role) -> Iterator[TensorChunk]:
-    """Yield this rank's share of the frozen vision tower's tensors. A resume does not need them, and an export does."""
+def _frozen_chunks(role: Role) -> Iterator[TensorChunk]:
+    """Yield this rank's share of the tensors outside the weight map. A resume does not need them; an export does."""
     if role.weight_map.lora:  # its export reads the base model anyway
         return
-    for name, shape in list(role.pretrained.tower_tensors.items())[world().rank :: world().size]:
+    for name, shape in list(role.pretrained.frozen_tensors.items())[world().rank :: world().size]:
         yield TensorChunk(f"{_WEIGHTS}/{name}", shape, (0,) * len(shape), role.pretrained.read_whole(name))
 
 

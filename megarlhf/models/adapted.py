@@ -51,7 +51,7 @@ class Adapted(Pretrained):
             with about(self._adapter_label):
                 modules = select_modules(self._peft_names, settings.target_modules, settings.exclude_modules)
             self.lora = LoRASpec(settings.rank, settings.alpha, modules)
-            self._stored_adapter = StoredWeights({}, self._adapter_label)
+            self._stored_adapter = StoredWeights([], self._name_in_adapter, self._adapter_label)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
@@ -103,10 +103,8 @@ class Adapted(Pretrained):
         return self._base.read(name, shape, box)
 
     def peft_name(self, name: str) -> str:
-        """Map an internal name of a module or tensor to its name in Transformers' model, which PEFT goes by."""
-        if self.family.vision and name.startswith("model."):
-            return self.family.vision.language_prefixes[-1] + name.removeprefix("model.")
-        return name
+        """Map an internal name of a module or tensor to its name in a PEFT adapter."""
+        return self.family.checkpoint.peft_name(name)
 
     def peft_config(self, weight_map: WeightMap) -> dict[str, Any]:
         """Return the `adapter_config.json` of a role that was built from this model."""
@@ -129,10 +127,8 @@ class Adapted(Pretrained):
         """Read a PEFT adapter's config and headers. Its tensors, and not its `target_modules`, say what it adapts."""
         folder = find_adapter_folder(path)
         config = read_adapter_config(folder)
-        headers = {
-            self._name_of(header.key.removeprefix(KEY_PREFIX)): header for header in read_adapter_headers(folder)
-        }
-        modules = frozenset(module for module in self._peft_names if module + A_SUFFIX in headers)
+        stored = StoredWeights(read_adapter_headers(folder), self._name_in_adapter, self._adapter_label)
+        modules = frozenset(module for module in self._peft_names if module + A_SUFFIX in stored.headers)
         if not modules:
             raise UserError(f"it adapts no module of {self.name}. Check that it was trained on that model.")
         check_experts_alike(modules, self._peft_names)
@@ -147,7 +143,11 @@ class Adapted(Pretrained):
         if config.get("lora_dropout"):
             log.info("%s: its lora_dropout is not applied.", self._adapter_label)
         lora = LoRASpec(config["r"], config["lora_alpha"], modules, bool(config.get("use_rslora")))
-        return lora, StoredWeights(headers, self._adapter_label)
+        return lora, stored
+
+    def _name_in_adapter(self, key: str) -> str:
+        """Map the key of a tensor in a PEFT adapter to its internal name."""
+        return self._name_of(key.removeprefix(KEY_PREFIX))
 
     def _compare_headers(self, weight_map: WeightMap) -> None:
         headers = self._stored_adapter.headers

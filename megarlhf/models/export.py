@@ -2,11 +2,13 @@
 
 The tensors are split into safetensors files, and the ranks take one file each, as many times over as is needed. A rank
 receives its file's whole tensors in host memory, by a weight transfer, and writes them. So no rank holds more than one
-file at a time. Under LoRA it also receives those tensors' adapters, and merges them in.
+file at a time. Under LoRA it also receives those tensors' adapters, and merges them in. Where the source stacks its
+experts, each expert's tensors are received straight into their places in the stack.
 """
 
 import math
 import shutil
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,7 @@ from megarlhf.models.export_config import dump_json, write_config
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
+from megarlhf.weights.expert_stacks import StackSlot
 from megarlhf.weights.lora import A_SUFFIX, B_SUFFIX, module_of
 from megarlhf.weights.model_files import CONFIG, INDEX, SINGLE_FILE
 from megarlhf.weights.model_folder import replacing_model, write_together
@@ -33,15 +36,17 @@ FILE_BYTES = 2**31  # the most in one safetensors file, unless a single tensor i
 
 
 class ExportedTensor(NamedTuple):
-    """What an export stores under one key of its files."""
+    """What an export stores under one key of its files, or else in one `slot` of a stack of experts."""
 
     tensor: str  # its internal name
     shape: Shape
     dtype: torch.dtype
+    slot: StackSlot | None = None
 
     def allocate(self) -> Tensor:
-        """Return an empty tensor for it, in host memory."""
-        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        """Return an empty tensor for it, or for its whole stack, in host memory."""
+        shape = self.slot.stack_shape(self.shape) if self.slot else self.shape
+        return torch.empty(shape, dtype=self.dtype, device="cpu")
 
 
 # All ranks call it together. It gets the empty tensors of this rank's file, by key, and the keys of the file that each
@@ -65,10 +70,10 @@ def list_exported_tensors(model: Transformer) -> dict[str, ExportedTensor]:
     headers = source.stored.headers
     dtypes = _export_dtypes(model)
     shapes = model.weight_map.without_adapters.tensors
-    by_name = {name: ExportedTensor(name, shape, dtypes[name]) for name, shape in shapes.items()}
+    by_name = {name: ExportedTensor(name, shape, dtypes[name], source.slot_of(name)) for name, shape in shapes.items()}
     if model.share_embeddings_and_output_weights and LM_HEAD in headers:  # the source stored its tied head, too
         by_name[LM_HEAD] = by_name[EMBEDDING]
-    for name, shape in source.tower_tensors.items():  # the vision tower is frozen, and is written as it was read
+    for name, shape in source.frozen_tensors.items():  # these are written as they were read
         by_name[name] = ExportedTensor(name, shape, headers[name].dtype if name in headers else model.dtype)
     return {source.key_of(name): entry for name, entry in by_name.items()}
 
@@ -130,13 +135,22 @@ def write_model(
 
     `replacing_model` says what becomes of the files that are in `folder` already.
     """
-    bytes_by_key = {key: math.prod(entry.shape) * entry.dtype.itemsize for key, entry in exported.items()}
-    keys_by_file = _split_into_files(bytes_by_key, file_bytes)
+    keys_by_stored_key: dict[str, list[str]] = defaultdict(list)  # several, for a stack
+    bytes_by_key: Counter[str] = Counter()
+    for key, entry in exported.items():
+        stored_key = entry.slot.key if entry.slot else key
+        keys_by_stored_key[stored_key].append(key)
+        bytes_by_key[stored_key] += math.prod(entry.shape) * entry.dtype.itemsize
+    stored_keys_by_file = _split_into_files(bytes_by_key, file_bytes)
+    keys_by_file = {
+        name: [key for stored_key in stored_keys for key in keys_by_stored_key[stored_key]]
+        for name, stored_keys in stored_keys_by_file.items()
+    }
 
     def add_config_and_index(staging: Path) -> Path:
         add_config(staging)
         if len(keys_by_file) > 1:
-            file_by_key = {key: name for name, keys in keys_by_file.items() for key in keys}
+            file_by_key = {key: name for name, keys in stored_keys_by_file.items() for key in keys}
             index = {"metadata": {"total_size": sum(bytes_by_key.values())}, "weight_map": file_by_key}
             dump_json(staging / INDEX, index)
         return staging / CONFIG
@@ -165,33 +179,46 @@ def write_files(
     with replacing_model(folder) as staging:
         for start in range(0, len(file_names), world().size):
             names_by_rank = file_names[start : start + world().size]
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
+            stored: dict[str, Tensor] = {}
             write = None
             if rank < len(names_by_rank):
-                tensors = {key: exported[key].allocate() for key in keys_by_file[names_by_rank[rank]]}
-                write = partial(save_file, tensors, staging / names_by_rank[rank], {"format": "pt"})
+                stored, tensors = _allocate_file({key: exported[key] for key in keys_by_file[names_by_rank[rank]]})
+                write = partial(save_file, stored, staging / names_by_rank[rank], {"format": "pt"})
             fill(tensors, [keys_by_file[name] for name in names_by_rank])
             write_together(folder, write)
         write_together(folder, partial(finish, staging) if rank == 0 else None)
 
 
+def _allocate_file(entries: dict[str, ExportedTensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the empty tensors that a file stores, and those to fill: the same, but for views in place of stacks."""
+    stored = {}
+    to_fill = {}
+    for key, entry in entries.items():
+        stored_key = entry.slot.key if entry.slot else key
+        if stored_key not in stored:
+            stored[stored_key] = entry.allocate()
+        to_fill[key] = entry.slot.view(stored[stored_key], entry.shape) if entry.slot else stored[stored_key]
+    return stored, to_fill
+
+
 def fill_from_model(
     model: Transformer, exported: dict[str, ExportedTensor], tensors: dict[str, Tensor], keys_by_rank: list[list[str]]
 ) -> None:
-    """Fill this rank's `tensors`: from the ranks that hold them or, for the vision tower, from the source's files."""
-    tower_tensors = model.pretrained.tower_tensors
+    """Fill this rank's `tensors`: from the ranks that hold them or, for the frozen ones, from the source's files."""
+    frozen_tensors = model.pretrained.frozen_tensors
 
     def wanted_slices(rank: int) -> SlicesByTensor:
         keys = keys_by_rank[rank] if rank < len(keys_by_rank) else []
         return by_tensor(
             ShardSlice.whole(exported[key].tensor, exported[key].shape, key)
             for key in keys
-            if exported[key].tensor not in tower_tensors
+            if exported[key].tensor not in frozen_tensors
         )
 
     Transfer(model, wanted_slices).run(tensors)
     for key, tensor in tensors.items():
-        if exported[key].tensor in tower_tensors:
+        if exported[key].tensor in frozen_tensors:
             tensor.copy_(model.pretrained.read_whole(exported[key].tensor))
 
 

@@ -1,9 +1,10 @@
 """Reading a model's `config.json`, and refusing one that asks for what the layers cannot compute."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from megarlhf.errors import UserError
 from megarlhf.models.architecture import Architecture
@@ -11,6 +12,7 @@ from megarlhf.models.families import find_family
 from megarlhf.models.families.family import Family
 from megarlhf.models.layers.rotary import check_rope_type
 from megarlhf.weights.config_files import read_config
+from megarlhf.weights.quantization import check_quantization
 
 
 class ModelConfig(NamedTuple):
@@ -21,7 +23,6 @@ class ModelConfig(NamedTuple):
     whole: Any  # as Transformers reads it
     text: Any  # the language model's part of `whole`, which is all of it for a text model
     architecture: Architecture
-    fp8_block_size: list[int] | None  # the rows and columns that share one scale, if the weights are in FP8
 
     @property
     def mtp_layers(self) -> range:
@@ -37,7 +38,7 @@ def load_model_config(folder: Path) -> ModelConfig:
     _check_rope_type(raw, family)
 
     try:
-        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        whole = _read_with_transformers(folder, raw, family)
     except Exception as error:  # Transformers' validation raises errors of several libraries
         raise UserError(f"Transformers refuses config.json ({' '.join(str(error).split())}).") from None
     text = whole.get_text_config()
@@ -47,7 +48,8 @@ def load_model_config(folder: Path) -> ModelConfig:
         architecture = family.describe(text)
     except (TypeError, ArithmeticError) as error:  # Transformers lets null and text stand for some numbers
         raise UserError(f"a size or factor in config.json is no usable number ({error}). Fix it.") from None
-    return ModelConfig(family, raw, whole, text, architecture, _fp8_block_size(raw))
+    check_quantization(raw)
+    return ModelConfig(family, raw, whole, text, architecture)
 
 
 def _check_rope_type(raw: dict[str, Any], family: Family) -> None:
@@ -59,13 +61,8 @@ def _check_rope_type(raw: dict[str, Any], family: Family) -> None:
         check_rope_type(rope_type)
 
 
-def _fp8_block_size(raw: dict[str, Any]) -> list[int] | None:
-    """Return the block size of FP8 weights, or None for unquantised ones. Refuse any other quantisation."""
-    quantization = raw.get("quantization_config")
-    if not quantization:
-        return None
-    if quantization.get("quant_method") != "fp8" or not quantization.get("weight_block_size"):
-        raise UserError(
-            "of quantised weights, only block-scaled FP8 is supported. Use the model's bf16, fp16 or fp32 release."
-        )
-    return quantization["weight_block_size"]
+def _read_with_transformers(folder: Path, raw: dict[str, Any], family: Family) -> Any:
+    """Return the config as an object of Transformers' own class. A model's code is never run."""
+    if not family.config_type:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return CONFIG_MAPPING[family.config_type].from_dict(deepcopy(raw) | {"model_type": family.config_type})

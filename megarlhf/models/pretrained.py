@@ -28,15 +28,15 @@ from megarlhf.models.vision.processor import VisionProcessor
 from megarlhf.models.vision.tower import VisionTower
 from megarlhf.parallel.activity import activity
 from megarlhf.weights.config_files import read_json
-from megarlhf.weights.fingerprint import (
-    model_fingerprint,
-)
+from megarlhf.weights.expert_stacks import StackedTensor, StackSlot, slot_of
+from megarlhf.weights.fingerprint import model_fingerprint
+from megarlhf.weights.headers import read_headers
 from megarlhf.weights.hub import find_folder
 from megarlhf.weights.initial_weights import NEW_HEAD, initial_values
 from megarlhf.weights.lora import LoRASpec
 from megarlhf.weights.model_files import OPTIONAL_FILES, SINGLE_FILE
 from megarlhf.weights.shard_slice import Box, Shape, whole_box
-from megarlhf.weights.stored_weights import StoredWeights, read_headers
+from megarlhf.weights.stored_weights import StoredWeights
 from megarlhf.weights.template_files import TemplateSource, read_chat_template
 from megarlhf.weights.tokenizer import load_tokenizer, read_eos_ids, special_tokens_of
 from megarlhf.weights.weight_map import ScalarHead, WeightMap
@@ -126,11 +126,13 @@ class Pretrained:
     @cached_property
     def stored(self) -> StoredWeights:
         """The tensors in the weight files, or none if the weights are random. The first use may download the files."""
-        headers = {}
+        headers = []
         if self.seed is None:
-            folder = find_folder(self.name, weights=[SINGLE_FILE])
-            headers = {self._name_of(header.key): header for header in read_headers(folder)}
-        return StoredWeights(headers, self._label, self._model_config.mtp_layers, self._model_config.fp8_block_size)
+            headers = list(read_headers(find_folder(self.name, weights=[SINGLE_FILE])))
+        stacking = self.family.checkpoint.stacked_experts
+        interleaved = bool(stacking and stacking.interleaved)
+        mtp_layers = self._model_config.mtp_layers
+        return StoredWeights(headers, self._name_of, self._label, mtp_layers, self.raw_config, interleaved)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -151,7 +153,7 @@ class Pretrained:
                 weight_map = WeightMap(self.architecture, scalar_head)
                 if self.seed is None:
                     may_lack = {NEW_HEAD} if may_lack_head else set()
-                    self.stored.check_matches(weight_map, self.tower_tensors, may_lack, self.key_of)
+                    self.stored.check_matches(weight_map, self.frozen_tensors, may_lack, self.key_of)
             self._weight_maps[variant] = weight_map
         return self._weight_maps[variant]
 
@@ -168,19 +170,37 @@ class Pretrained:
         return {name: spec.initial_value for spec in self.architecture.decoder_specs() for name in spec.tensors}
 
     def key_of(self, name: str) -> str:
-        """Map an internal tensor name to its checkpoint key."""
-        if name in self.stored.all_headers:
-            return self.stored.all_headers[name].key
-        return self.vision.family.default_key(name.removeprefix(_TOWER)) if self.vision else name
+        """Map an internal tensor name to its checkpoint key, or to the key that it would have outside its stack."""
+        if name in self.stored.headers:
+            return self.stored.headers[name].key
+        if self.family.vision and name.startswith(_TOWER):
+            return self.family.vision.published_key(name.removeprefix(_TOWER))
+        return self.family.checkpoint.published_key(name)
+
+    def slot_of(self, name: str) -> StackSlot | None:
+        """Return where a tensor lies in a stack of experts, if the checkpoint, or else the published one, has it so."""
+        if name in self.stored.headers:
+            tensor = self.stored.headers[name]
+            return tensor.slot if isinstance(tensor, StackedTensor) else None
+        stacking = self.family.checkpoint.stacked_experts
+        moe = self.architecture.moe
+        return slot_of(self.key_of(name), stacking, moe.num_experts) if stacking and moe else None
 
     def _name_of(self, key: str) -> str:
         """Map a checkpoint key to its internal name, in which a vision model's language model is a plain text model."""
-        family = self.family.vision
-        if not family:
-            return key
-        if name_in_tower := family.tower_name(key):
+        if self.family.vision and (name_in_tower := self.family.vision.tower_name(key)):
             return _TOWER + name_in_tower
-        return family.text_model_name(key)
+        return self.family.checkpoint.name_of(key)
+
+    @cached_property
+    def frozen_tensors(self) -> dict[str, Shape]:
+        """The shapes of the tensors outside the weight map, which exports keep: the tower's, and the carried ones."""
+        return self.tower_tensors | self.stored.carried_tensors
+
+    def read_whole(self, name: str) -> Tensor:
+        """Return the whole of one of the `frozen_tensors`."""
+        shape = self.frozen_tensors[name]
+        return self.read(name, shape, whole_box(shape))
 
     # The vision tower
 
@@ -195,11 +215,6 @@ class Pretrained:
         """The shapes of the vision tower's tensors, which the weight map leaves out. A text model has none."""
         shapes = self.vision.tower_shapes() if self.vision else {}
         return {_TOWER + name: shape for name, shape in shapes.items()}
-
-    def read_whole(self, name: str) -> Tensor:
-        """Return one whole tensor of the vision tower."""
-        shape = self.tower_tensors[name]
-        return self.read(name, shape, whole_box(shape))
 
     def tower(self, dtype: torch.dtype) -> VisionTower:
         """Return the vision tower in this dtype, which all roles that start from this model share."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from megarlhf.errors import UserError
 from megarlhf.weights.config_files import read_json
+from megarlhf.weights.headers import Header, read_file_headers
 from megarlhf.weights.other_formats import ADAPTER_CONFIG, refuse_lfs_pointer
-from megarlhf.weights.stored_weights import Header, read_file_headers
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)

@@ -1,110 +1,84 @@
-"""A model's safetensors files: checked from their headers alone, and then read box by box.
+"""The tensors in a model's safetensors files, under their internal names: checked from their headers, and then read.
 
-A tensor has a *key* in its file and a *name* in the weight map. The two are the same for a text model. A
-vision-language checkpoint has prefixes of its own in its keys, which the names leave out.
+A tensor has a *key* in its file and a *name* in the weight map. From the one to the other, a quantised tensor is joined
+with its scales (`quantization`), it is renamed (`checkpoint_format`), and a stack of experts is taken apart
+(`expert_stacks`).
 """
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megarlhf.errors import UserError, first_line
-from megarlhf.parallel.layout import ceil_div
-from megarlhf.weights.model_files import list_weight_files
-from megarlhf.weights.shard_slice import Box, Shape, as_slices
+from megarlhf.errors import UserError
+from megarlhf.weights.checkpoint_format import CARRIED
+from megarlhf.weights.expert_stacks import StackedTensor, unstacked
+from megarlhf.weights.headers import Header, StoredTensor
+from megarlhf.weights.quantization import dequantized
+from megarlhf.weights.shard_slice import Box, Shape
 from megarlhf.weights.weight_map import EMBEDDING, LM_HEAD, ScalarHead, WeightMap
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
-_FP8_SCALES = "_scale_inv"  # appended to an FP8 weight's name, it names the factors of that weight's blocks
 _SCALAR_HEADS = ("score", "value_head")  # as Transformers and OpenRLHF name them
 _COMPARED_ROWS = 4096  # of the embedding and the LM head, at a time
-_LISTED_KEYS = 3  # in one error message
-
-
-class Header(NamedTuple):
-    """Where one tensor is stored, and as what."""
-
-    file: Path
-    key: str
-    shape: Shape
-    dtype: torch.dtype
-
-
-def read_headers(folder: Path) -> Iterator[Header]:
-    """Yield the header of each tensor in a model's folder, and refuse files that are missing or damaged."""
-    for file_name in list_weight_files(folder):
-        yield from read_file_headers(folder / file_name)
-
-
-def read_file_headers(path: Path) -> Iterator[Header]:
-    """Yield the header of each tensor in one safetensors file."""
-    if not path.exists():
-        raise UserError(f"{path.name} is missing. Download it again, or save the model as safetensors.")
-    try:
-        with safe_open(path, "pt") as file:
-            lazy_tensors = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-            entries = [(key, tuple(lazy.get_shape()), lazy.get_dtype()) for key, lazy in lazy_tensors.items()]
-    except SafetensorError as error:
-        raise UserError(f"{path.name} is damaged ({first_line(error)}). Download it again.") from None
-    for key, shape, dtype in entries:
-        if dtype not in _DTYPES:
-            raise UserError(f"{key} is stored as {dtype}. Supported: {', '.join(_DTYPES)}.")
-        if not key.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
-            yield Header(path, key, shape, _DTYPES[dtype])
+_LISTED_KEYS = 3  # in one message
 
 
 class StoredWeights:
-    """The tensors in a model's files. `all_headers` has them by name, and `label` names the model in messages.
+    """The tensors in a model's files. `name_of` maps their keys to names, and `label` names the model in messages.
 
     `mtp_layers` are the layers after the model's last, for multi-token prediction, which are never loaded.
-    `fp8_block_size` is the shape of the blocks that share one scale, if the config declares block-scaled FP8.
+    `config` is the model's `config.json`, which declares any quantisation. `interleaved` is as in `Stacking`.
     """
 
     def __init__(
         self,
-        all_headers: dict[str, Header],
+        file_headers: Sequence[Header],
+        name_of: Callable[[str], str],
         label: str,
         mtp_layers: range = range(0),
-        fp8_block_size: list[int] | None = None,
+        config: dict[str, Any] | None = None,
+        interleaved: bool = False,
     ) -> None:
-        self.all_headers = all_headers
+        self._file_headers = file_headers
+        self._name_of = name_of
         self._label = label
-        self._fp8_block_size = fp8_block_size
-        self.mtp_tensors = {name for name in all_headers if _is_in_layers(name, mtp_layers)}
+        self._config = config or {}
+        self._interleaved = interleaved
+        self.mtp_tensors = {header.key for header in file_headers if _is_in_layers(name_of(header.key), mtp_layers)}
 
     @property
     def files(self) -> list[Path]:
         """The safetensors files that hold these tensors, in no fixed order."""
-        return list({header.file for header in self.all_headers.values()})
+        return list({header.file for header in self._file_headers})
 
     @cached_property
-    def headers(self) -> dict[str, Header]:
-        """The headers of the model's weights, without MTP layers and FP8 scales. A weight in FP8 counts as bfloat16."""
+    def headers(self) -> dict[str, StoredTensor]:
+        """The model's tensors by name, without those of `mtp_layers`. A quantised one counts as bfloat16."""
+        kept = (header for header in self._file_headers if header.key not in self.mtp_tensors)
+        tensors = _by_name((self._name_of(tensor.key), tensor) for tensor in dequantized(kept, self._config))
+        carried = {name: tensors.pop(name) for name in sorted(tensors) if name.startswith(CARRIED)}
         if self.mtp_tensors:
             log.warning(
                 "%s: %d tensors of multi-token prediction are not loaded or exported.",
                 self._label,
                 len(self.mtp_tensors),
             )
-        fp8_tensors = {name for name, header in self.all_headers.items() if header.dtype.itemsize == 1}
-        fp8_tensors -= self.mtp_tensors
-        for name in sorted(fp8_tensors):
-            self._check_fp8_scales(name)
-        left_out = self.mtp_tensors | {name + _FP8_SCALES for name in fp8_tensors}
-        return {
-            name: header._replace(dtype=torch.bfloat16) if name in fp8_tensors else header
-            for name, header in self.all_headers.items()
-            if name not in left_out
-        }
+        if carried:
+            keys = _list_keys(tensor.key for tensor in carried.values())
+            log.info("%s: these tensors are neither run nor trained, and exports keep them: %s.", self._label, keys)
+        return _by_name(unstacked(tensors, self._interleaved)) | carried
+
+    @cached_property
+    def carried_tensors(self) -> dict[str, Shape]:
+        """The shapes of the tensors that are only copied into exports."""
+        return {name: tensor.shape for name, tensor in self.headers.items() if name.startswith(CARRIED)}
 
     @property
     def scalar_head(self) -> ScalarHead | None:
@@ -115,43 +89,39 @@ class StoredWeights:
         return None
 
     def read(self, name: str, box: Box) -> Tensor:
-        """Return a box of one tensor, dequantised if it is in FP8. The rest of the tensor stays on disk."""
-        values = self._read_raw(name, as_slices(box))
-        if values.itemsize > 1:
-            return values
-        assert self._fp8_block_size
-        block_rows, block_columns = (
-            torch.arange(side.start, side.stop) // size for side, size in zip(box, self._fp8_block_size, strict=True)
-        )
-        scales = self._read_raw(name + _FP8_SCALES, (slice(None),))
-        return values.float() * scales[block_rows][:, block_columns]
+        """Return a box of one tensor, dequantised if it is quantised. The rest of the tensor stays on disk."""
+        return self.headers[name].read(box)
 
     def check_matches(
         self,
         weight_map: WeightMap,
-        tower_tensors: Mapping[str, Shape],
+        frozen_tensors: Mapping[str, Shape],
         may_lack: set[str],
         key_of: Callable[[str], str],
     ) -> None:
-        """Refuse files that do not hold exactly the tensors of a weight map and a vision tower, in their shapes.
+        """Refuse files that do not hold exactly the tensors of a weight map and the frozen ones, in their shapes.
 
         They may lack the tensors in `may_lack`, and may have an LM head to spare. Messages name a tensor by `key_of`.
         """
-        needed = {**weight_map.tensors, **tower_tensors}
+        needed = {**weight_map.tensors, **frozen_tensors}
+
+        def stored_key(name: str) -> str:
+            tensor = self.headers.get(name)
+            return f"{key_of(name)} (in {tensor.slot.key})" if isinstance(tensor, StackedTensor) else key_of(name)
+
         problems = []
         if missing := needed.keys() - self.headers.keys() - may_lack:
             problems.append(f"lacks {_list_keys(map(key_of, missing))}")
         if unused := self.headers.keys() - needed.keys() - {LM_HEAD}:
-            problems.append(f"has no use for {_list_keys(map(key_of, unused))}")
+            problems.append(f"has no use for {_list_keys(map(stored_key, unused))}")
         if problems:
             kind = "a model with one score" if weight_map.scalar_head else "a language model"
             raise UserError(f"as {kind}, the checkpoint {' and '.join(problems)}. Check that it is of that kind.")
 
         for name, shape in needed.items():
             if name in self.headers and self.headers[name].shape != shape:
-                raise UserError(
-                    f"{key_of(name)} has shape {self.headers[name].shape}, and {shape} is needed. Check config.json."
-                )
+                found = self.headers[name].shape
+                raise UserError(f"{stored_key(name)} has shape {found}, and {shape} is needed. Check config.json.")
         if weight_map.tied and LM_HEAD in self.headers:
             self._check_head_equals_embedding()
 
@@ -163,20 +133,16 @@ class StoredWeights:
             if not torch.equal(self.read(EMBEDDING, box), self.read(LM_HEAD, box)):
                 raise UserError(f"{LM_HEAD} differs from the embedding. Set tie_word_embeddings to false.")
 
-    def _check_fp8_scales(self, name: str) -> None:
-        """Refuse an FP8 weight that does not have one scale for each of its blocks."""
-        shape = self.all_headers[name].shape
-        scales = self.all_headers.get(name + _FP8_SCALES)
-        if not (self._fp8_block_size and scales and scales.shape == tuple(map(ceil_div, shape, self._fp8_block_size))):
-            raise UserError(
-                f"{name} is stored in FP8, and needs {name}{_FP8_SCALES}, with a scale for each block of "
-                "quantization_config.weight_block_size. Download the model and its config.json again."
-            )
 
-    def _read_raw(self, name: str, index: tuple[slice, ...]) -> Tensor:
-        header = self.all_headers[name]
-        with safe_open(header.file, "pt") as file:
-            return file.get_slice(header.key)[index]
+def _by_name(named_tensors: Iterable[tuple[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    """Return tensors by their names, and refuse a checkpoint that holds one of them in two forms."""
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in named_tensors:
+        if name in tensors:
+            first, second = (t.slot.key if isinstance(t, StackedTensor) else t.key for t in (tensors[name], tensor))
+            raise UserError(f"{first} and {second} hold the same weights. Save the model again, into an empty folder.")
+        tensors[name] = tensor
+    return tensors
 
 
 def _is_in_layers(name: str, layers: range) -> bool:

@@ -1,10 +1,13 @@
 """What Transformers makes of the same models: one unpacked sequence at a time, on one process."""
 
+import json
 import random
+import re
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from megarlhf import Group
 from tests.support.models import VOCAB
@@ -23,10 +26,20 @@ GROUPS = [
 
 
 def load(path, auto=AutoModelForCausalLM):
+    """The whole model, with any tower. Kimi-K2 is read as the DeepSeek-V3 that it is, and never with its own code."""
+    raw = json.loads((Path(path) / "config.json").read_text())
+    options = {}
+    if raw["model_type"] == "kimi_k2":
+        raw = {key: value for key, value in raw.items() if key not in ("model_type", "auto_map")}
+        options["config"] = AutoConfig.for_model("deepseek_v3", **raw)
+    elif raw["model_type"] in ("gpt_oss", "gemma2"):  # SDPA has no sinks and no soft cap
+        options["attn_implementation"] = "eager"
+    if auto is AutoModelForCausalLM and "vision_config" in raw:
+        auto = AutoModelForImageTextToText
     model, report = auto.from_pretrained(
-        path, dtype=torch.float32, output_loading_info=True, experts_implementation="eager"
+        path, dtype=torch.float32, output_loading_info=True, experts_implementation="eager", **options
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model.eval()
 
 
@@ -34,18 +47,30 @@ def stored_tensors(folder):
     return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
 
 
+def internal_name(name):
+    """Our name for a module or tensor of Transformers' model, or None for one of a vision tower."""
+    if re.match(r"model\.(visual|vision_model|vision_tower|connector|multi_modal_projector)\.", name):
+        return None
+    return re.sub(r"^model\.(language_model|text_model)\.", "model.", name)
+
+
 def as_stored(tensors):
-    """Copies under the files' keys. In memory, Transformers has all of a layer's experts in two tensors."""
+    """Copies under the weight map's names, without any tower. In memory, Transformers stacks a layer's experts."""
     stored = {}
     for key, tensor in tensors.items():
-        layer, _, fused = key.partition(".experts.")
-        if not fused:
-            stored[key] = tensor.detach().clone()
+        if not (name := internal_name(key)):
             continue
-        names = fused.split("_")[:-1]
-        for number, expert in enumerate(tensor.detach().clone()):
-            parts = zip(names, expert.chunk(len(names)), strict=True)
-            stored |= {f"{layer}.experts.{number}.{name}_proj.weight": part for name, part in parts}
+        layer, _, stack = name.partition(".experts.")
+        if not stack:
+            stored[name] = tensor.detach().clone()
+            continue
+        projections = stack.partition("_proj")[0].split("_")
+        leaf = "bias" if stack.endswith("bias") else "weight"
+        is_gpt_oss = f"{key.rpartition('.')[0]}.down_proj_bias" in tensors  # transposed, and gate and up alternate
+        for number, expert in enumerate(tensor.detach()):
+            for index, projection in enumerate(projections):
+                part = expert.t()[index :: len(projections)] if is_gpt_oss else expert.chunk(len(projections))[index]
+                stored[f"{layer}.experts.{number}.{projection}_proj.{leaf}"] = part.contiguous().clone()
     return stored
 
 

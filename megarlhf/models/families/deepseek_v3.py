@@ -58,4 +58,7 @@ def _yarn_mscale(rope: dict[str, Any]) -> float:
     return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * log_factor
 
 
-FAMILIES = [Family(model_type="deepseek_v3", describe=describe)]
+FAMILIES = [
+    Family(model_type="deepseek_v3", describe=describe),
+    Family(model_type="kimi_k2", describe=describe, config_type="deepseek_v3"),
+]

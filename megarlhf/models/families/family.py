@@ -1,11 +1,12 @@
 """What a model family declares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megarlhf.models.architecture import Architecture
 from megarlhf.models.vision.family import VisionFamily
+from megarlhf.weights.checkpoint_format import CheckpointFormat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,3 +18,5 @@ class Family:
     # not handle, since a model must never load and compute something else.
     describe: Callable[[Any], Architecture]
     vision: VisionFamily | None = None  # if it reads images
+    checkpoint: CheckpointFormat = field(default_factory=CheckpointFormat)  # how its files name and lay out tensors
+    config_type: str | None = None  # if Transformers lacks `model_type`: the one whose config class reads config.json

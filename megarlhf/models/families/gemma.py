@@ -5,13 +5,14 @@ from typing import Any
 
 from megarlhf.errors import UserError
 from megarlhf.models.architecture import Architecture, Layer
-from megarlhf.models.families.common import layer_types, window_of
+from megarlhf.models.families.common import layer_types, require, window_of
 from megarlhf.models.families.family import Family
 from megarlhf.models.kinds.attention import Attention, head_dim_of
 from megarlhf.models.kinds.mlp import MLP
 from megarlhf.models.kinds.norm import RMSNorm
 from megarlhf.models.layers.activations import activation_named
 from megarlhf.models.layers.rotary import Rope
+from megarlhf.weights.checkpoint_format import CheckpointFormat
 
 
 def describe_gemma2(config: Any) -> Architecture:
@@ -32,6 +33,12 @@ def describe_gemma3(config: Any) -> Architecture:
         for layer_type in set(layer_types(config))
     }
     return _describe(config, attentions)
+
+
+def describe_multimodal_gemma3(config: Any) -> Architecture:
+    """Return the architecture of the text model of a Gemma 3 that also has a vision tower, which is never run."""
+    require(config, final_logit_softcapping=None)  # Transformers applies it without a tower, and ignores it with one
+    return describe_gemma3(config)
 
 
 def _describe(config: Any, attention_by_type: dict[str, Attention]) -> Architecture:
@@ -68,7 +75,14 @@ def _norm(config: Any, name: str = "norm") -> RMSNorm:
     return RMSNorm(name=name, eps=config.rms_norm_eps, zero_centered=True)
 
 
+_MULTIMODAL_CHECKPOINT = CheckpointFormat(
+    decoder_prefixes=("language_model.model.", "model.language_model."),
+    module_prefix="model.language_model.",
+    renames={"language_model.lm_head.": "lm_head."},
+    carried_prefixes=("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."),
+)
 FAMILIES = [
     Family(model_type="gemma2", describe=describe_gemma2),
     Family(model_type="gemma3_text", describe=describe_gemma3),
+    Family(model_type="gemma3", describe=describe_multimodal_gemma3, checkpoint=_MULTIMODAL_CHECKPOINT),
 ]

@@ -9,6 +9,8 @@ from megarlhf.models.families.family import Family
 from megarlhf.models.kinds.attention import Attention
 from megarlhf.models.kinds.experts import Experts
 from megarlhf.models.layers.activations import ClampedSwiGLU
+from megarlhf.weights.checkpoint_format import CheckpointFormat
+from megarlhf.weights.expert_stacks import Stacking
 
 
 def describe(config: Any) -> Architecture:
@@ -31,4 +33,5 @@ def describe(config: Any) -> Architecture:
     return pre_norm_decoder(config, attentions, in_every_layer(config, experts))
 
 
-FAMILIES = [Family(model_type="gpt_oss", describe=describe)]
+CHECKPOINT = CheckpointFormat(stacked_experts=Stacking(transposed=True, interleaved=True))
+FAMILIES = [Family(model_type="gpt_oss", describe=describe, checkpoint=CHECKPOINT)]

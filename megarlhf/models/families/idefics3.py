@@ -8,6 +8,7 @@ from megarlhf.models.architecture import Architecture
 from megarlhf.models.families import llama
 from megarlhf.models.families.family import Family
 from megarlhf.models.vision.family import VisionFamily
+from megarlhf.weights.checkpoint_format import CheckpointFormat
 
 _AROUND = "<fake_token_around_image>"
 
@@ -40,10 +41,10 @@ def _placeholders(config: Any, processor: Any, width: int, height: int) -> Image
 
 
 VISION = VisionFamily(
-    language_prefixes=("model.text_model.",),
     tower_prefixes={"model.vision_model.": "vision_model.", "model.connector.": "connector."},
     processor_class="Idefics3ImageProcessorPil",
     placeholders=_placeholders,
     tower_inputs=("pixel_values", "pixel_attention_mask"),
 )
-FAMILIES = [Family(model_type="idefics3", describe=describe, vision=VISION)]
+CHECKPOINT = CheckpointFormat(decoder_prefixes=("model.text_model.",), module_prefix="model.text_model.")
+FAMILIES = [Family(model_type="idefics3", describe=describe, vision=VISION, checkpoint=CHECKPOINT)]

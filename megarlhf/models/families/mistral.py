@@ -11,6 +11,7 @@ from megarlhf.models.kinds.attention import Attention
 from megarlhf.models.kinds.experts import Experts
 from megarlhf.models.kinds.kind import LayerKind
 from megarlhf.models.kinds.mlp import MLP
+from megarlhf.weights.checkpoint_format import CheckpointFormat
 
 
 def describe_mistral(config: Any) -> Architecture:
@@ -31,8 +32,11 @@ def describe_mixtral(config: Any) -> Architecture:
     return pre_norm_decoder(config, in_every_layer(config, attention), in_every_layer(config, experts))
 
 
+_MIXTRAL_CHECKPOINT = CheckpointFormat(
+    renames={".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+)
 FAMILIES = [
     Family(model_type="mistral", describe=describe_mistral),
     Family(model_type="ministral", describe=describe_mistral),
-    Family(model_type="mixtral", describe=describe_mixtral),
+    Family(model_type="mixtral", describe=describe_mixtral, checkpoint=_MIXTRAL_CHECKPOINT),
 ]

@@ -10,6 +10,7 @@ from megarlhf.models.families.family import Family
 from megarlhf.models.kinds.attention import head_dim_of
 from megarlhf.models.layers.rotary import Rope
 from megarlhf.models.vision.family import VisionFamily
+from megarlhf.weights.checkpoint_format import CheckpointFormat
 
 
 def describe(config: Any) -> Architecture:
@@ -34,11 +35,13 @@ def _placeholders(config: Any, processor: Any, width: int, height: int) -> Image
 
 
 VISION = VisionFamily(
-    language_prefixes=("model.", "model.language_model."),
     tower_prefixes={"visual.": "visual.", "model.visual.": "visual."},
     processor_class="Qwen2VLImageProcessorPil",
     placeholders=_placeholders,
     tower_inputs=("pixel_values", "image_grid_thw"),
     rope_type_aliases=("mrope",),
 )
-FAMILIES = [Family(model_type="qwen2_5_vl", describe=describe, vision=VISION)]
+CHECKPOINT = CheckpointFormat(
+    decoder_prefixes=("model.", "model.language_model."), module_prefix="model.language_model."
+)
+FAMILIES = [Family(model_type="qwen2_5_vl", describe=describe, vision=VISION, checkpoint=CHECKPOINT)]

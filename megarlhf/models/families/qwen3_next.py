@@ -11,6 +11,7 @@ from megarlhf.models.kinds.delta_net import GatedDeltaNet
 from megarlhf.models.kinds.kind import LayerKind
 from megarlhf.models.kinds.norm import RMSNorm
 from megarlhf.models.layers.rotary import Rope
+from megarlhf.weights.checkpoint_format import CheckpointFormat
 
 _LINEAR_ATTENTION = "linear_attention"
 
@@ -44,4 +45,6 @@ def describe(config: Any) -> Architecture:
     return hybrid_decoder(config, mlps, rope, has_fused_projections=True)
 
 
-FAMILIES = [Family(model_type="qwen3_next", describe=describe)]
+MTP_PREFIX = "mtp."  # of the layer that drafts tokens for speculative decoding
+CHECKPOINT = CheckpointFormat(carried_prefixes=(MTP_PREFIX,))
+FAMILIES = [Family(model_type="qwen3_next", describe=describe, checkpoint=CHECKPOINT)]

@@ -11,6 +11,8 @@ from megarlhf.models.kinds.attention import Attention, head_dim_of
 from megarlhf.models.kinds.kind import LayerKind
 from megarlhf.models.kinds.mlp import MLP
 from megarlhf.models.layers.rotary import Rope
+from megarlhf.weights.checkpoint_format import CheckpointFormat
+from megarlhf.weights.expert_stacks import Stacking
 
 
 def describe_dense(config: Any) -> Architecture:
@@ -30,10 +32,10 @@ def _describe(config: Any, mlps: list[LayerKind]) -> Architecture:
     return pre_norm_decoder(config, in_every_layer(config, attention), mlps)
 
 
-VISION = replace(
-    qwen2_5_vl.VISION, language_prefixes=("model.language_model.",), tower_prefixes={"model.visual.": "visual."}
-)
+VISION = replace(qwen2_5_vl.VISION, tower_prefixes={"model.visual.": "visual."})
+CHECKPOINT = CheckpointFormat(decoder_prefixes=("model.language_model.",), module_prefix="model.language_model.")
+_MOE_CHECKPOINT = replace(CHECKPOINT, stacked_experts=Stacking(transposed=True))
 FAMILIES = [
-    Family(model_type="qwen3_vl", describe=describe_dense, vision=VISION),
-    Family(model_type="qwen3_vl_moe", describe=describe_moe, vision=VISION),
+    Family(model_type="qwen3_vl", describe=describe_dense, vision=VISION, checkpoint=CHECKPOINT),
+    Family(model_type="qwen3_vl_moe", describe=describe_moe, vision=VISION, checkpoint=_MOE_CHECKPOINT),
 ]
