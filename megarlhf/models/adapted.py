@@ -19,7 +19,7 @@ from megarlhf.weights.fingerprint import digest_file
 from megarlhf.weights.hub import find_adapter_folder
 from megarlhf.weights.initial_weights import initial_adapter_values
 from megarlhf.weights.lora import A_SUFFIX, B_SUFFIX, LoRASpec
-from megarlhf.weights.lora_targets import as_target_modules, check_experts_alike, select_modules
+from megarlhf.weights.lora_targets import as_target_modules, check_experts_alike, is_routed_expert, select_modules
 from megarlhf.weights.peft_files import KEY_PREFIX, MERGE_WITH_PEFT, read_adapter_config, read_adapter_headers
 from megarlhf.weights.shard_slice import Box, Shape
 from megarlhf.weights.stored_weights import StoredWeights
@@ -40,7 +40,7 @@ class Adapted(Pretrained):
         self._base = base
         self._adapter_seed = f"{seed} {key}"
         self._adapted_maps: dict[WeightMap, WeightMap] = {}
-        self._peft_names = {module: self.peft_name(module) for module in WeightMap(base.architecture).linear_modules}
+        self._peft_names = {module: self.peft_name(module) for module in self._adaptable_modules()}
 
         if settings.adapter_path:
             self._adapter_label = f"{key}.adapter_path={settings.adapter_path}"
@@ -48,6 +48,8 @@ class Adapted(Pretrained):
                 self.lora, self._stored_adapter = self._open_adapter(settings.adapter_path)
         else:
             self._adapter_label = f"{key}.target_modules"
+            if self.family.checkpoint.stacked_experts:
+                log.info("%s: the routed experts get no adapters, since PEFT could not load them for this family.", key)
             with about(self._adapter_label):
                 modules = select_modules(self._peft_names, settings.target_modules, settings.exclude_modules)
             self.lora = LoRASpec(settings.rank, settings.alpha, modules)
@@ -116,12 +118,19 @@ class Adapted(Pretrained):
             "r": self.lora.rank,
             "lora_alpha": int(self.lora.alpha) if self.lora.alpha % 1 == 0 else self.lora.alpha,
             "use_rslora": self.lora.rank_stabilized,
-            "target_modules": as_target_modules(self.lora.modules, self._peft_names, has_tower=bool(self.vision)),
+            "target_modules": as_target_modules(self.lora.modules, self._peft_names, has_tower=self.has_tower),
             "modules_to_save": [head.name] if head else None,
             "lora_dropout": 0.0,
             "bias": "none",
             "inference_mode": True,
         }
+
+    def _adaptable_modules(self) -> list[str]:
+        """Return the modules that can have adapters. PEFT reads an expert's only if experts are published unstacked."""
+        modules = WeightMap(self.architecture).linear_modules
+        if self.family.checkpoint.stacked_experts:
+            return [module for module in modules if not is_routed_expert(module)]
+        return modules
 
     def _open_adapter(self, path: str) -> tuple[LoRASpec, StoredWeights]:
         """Read a PEFT adapter's config and headers. Its tensors, and not its `target_modules`, say what it adapts."""

@@ -14,7 +14,7 @@ from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.score_padding import SKIPS_PAD
 from megarlhf.models.transformer import Transformer
 from megarlhf.weights.config_files import read_json, token_ids
-from megarlhf.weights.model_files import CONFIG, GENERATION_CONFIG, copied_files
+from megarlhf.weights.model_files import CONFIG, GENERATION_CONFIG, copied_files, needs_own_code
 from megarlhf.weights.template_files import (
     JSON_FILES_WITH_TEMPLATE,
     TEMPLATE_KEY,
@@ -35,11 +35,13 @@ def write_config(model: Transformer, dtype: torch.dtype, folder: Path, warn_of_p
     config = deepcopy(source.raw_config)
     _set_dtype(config, dtype)
     config.pop("quantization_config", None)
-    config.pop("auto_map", None)  # it names files of code, which are not copied
+    if not needs_own_code(config):
+        config.pop("auto_map", None)  # it names files of code, which are not copied
     if source.stored.mtp_tensors:
         config["num_nextn_predict_layers"] = 0
     if model.weight_map.scalar_head:
-        config["architectures"] = [type(source.whole_config).__name__.replace("Config", "ForSequenceClassification")]
+        name_by_convention = type(source.whole_config).__name__.replace("Config", "ForSequenceClassification")
+        config["architectures"] = [source.classifier_class or name_by_convention]
         if len(config.get("id2label", ())) != 1:
             config.update(id2label={"0": "LABEL_0"}, label2id={"LABEL_0": 0})
         _set_pad(config, source, warn_of_padding)
@@ -121,8 +123,7 @@ def _set_pad(config: dict[str, Any], source: Pretrained, warn_of_padding: bool) 
         (config.get("text_config") or config)["pad_token_id"] = pad_id
     if source.gets_new_head and pad_id is not None:
         config[SKIPS_PAD] = True
-    # Transformers has no classifier that reads images.
-    if warning and warn_of_padding and not source.vision and source not in _warned_of_padding:
+    if warning and warn_of_padding and source.classifier_class and source not in _warned_of_padding:
         _warned_of_padding.add(source)
         log.warning("Transformers cannot score every padded batch with the export of %s. %s", source.name, warning)
 

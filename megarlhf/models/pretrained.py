@@ -6,12 +6,15 @@ each rank then reads only its own shard slices. The work itself is in `model_con
 """
 
 from collections.abc import Iterable
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from megarlhf.config.roles import Purpose
 from megarlhf.config.schema import DEFAULTS, Config
@@ -27,6 +30,7 @@ from megarlhf.models.template_check import check_chat_template
 from megarlhf.models.vision.processor import VisionProcessor
 from megarlhf.models.vision.tower import VisionTower
 from megarlhf.parallel.activity import activity
+from megarlhf.weights.checkpoint_format import CARRIED
 from megarlhf.weights.config_files import read_json
 from megarlhf.weights.expert_stacks import StackedTensor, StackSlot, slot_of
 from megarlhf.weights.fingerprint import model_fingerprint
@@ -98,6 +102,16 @@ class Pretrained:
     def base(self) -> "Pretrained":
         """The model without LoRA adapters, which this one is."""
         return self
+
+    @property
+    def has_tower(self) -> bool:
+        """Whether Transformers' model has a vision tower beside the language model, even one that is not run here."""
+        return self.whole_config is not self.config
+
+    @property
+    def classifier_class(self) -> str | None:
+        """The name of Transformers' class for this model with a scalar head, if it has one."""
+        return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(self.whole_config.model_type)
 
     @property
     def location(self) -> str:
@@ -195,7 +209,16 @@ class Pretrained:
     @cached_property
     def frozen_tensors(self) -> dict[str, Shape]:
         """The shapes of the tensors outside the weight map, which exports keep: the tower's, and the carried ones."""
+        if self.seed is not None and self.has_tower and not self.family.vision:
+            return self._random_carried_tensors()
         return self.tower_tensors | self.stored.carried_tensors
+
+    def _random_carried_tensors(self) -> dict[str, Shape]:
+        """Return the shapes of a tower that is never run, and that the export of a random model needs even so."""
+        with torch.device("meta"):
+            tensors = AutoModel.from_config(deepcopy(self.whole_config)).state_dict()
+        shapes = {self._name_of(key): tuple(tensor.shape) for key, tensor in tensors.items()}
+        return {name: shape for name, shape in shapes.items() if name.startswith(CARRIED)}
 
     def read_whole(self, name: str) -> Tensor:
         """Return the whole of one of the `frozen_tensors`."""
@@ -231,11 +254,12 @@ class Pretrained:
 
     @property
     def may_move_score(self) -> bool:
-        """Whether the config is that of a text model with no trained scalar head, whose score position is still free.
+        """Whether the config is that of a model with no trained scalar head, whose score position is still free.
 
-        This does not look at the weights, so it can be asked before they are downloaded.
+        It never is for a vision model that Transformers has no classifier for. This does not look at the weights, so it
+        can be asked before they are downloaded.
         """
-        if self.vision or self.keeps_score_position:  # Transformers has no classifier for a vision model
+        if self.keeps_score_position or (self.vision and not self.classifier_class):
             return False
         classes = self.raw_config.get("architectures") or []
         is_language_model = all(str(name).endswith(("ForCausalLM", "ForConditionalGeneration")) for name in classes)

@@ -37,6 +37,7 @@ from megarlhf.weights.model_files import (
     TOKENIZER_CONFIG,
     is_relative_path,
     list_weight_files,
+    model_code_files,
     named_by_tokenizer_config,
 )
 from megarlhf.weights.other_formats import (
@@ -165,12 +166,22 @@ def _download(snapshot: Snapshot, files: Sequence[str], weights: Sequence[str]) 
         list(pool.map(fetch, files))
         if TOKENIZER_CONFIG in files:
             list(pool.map(fetch, [*_list_templates(snapshot), *named_by_tokenizer_config(Path(snapshot.folder))]))
+            _fetch_model_code(snapshot)
         for single_file in weights:
             if fetch(single_file) or fetch(f"{single_file}.index.json"):
                 list(pool.map(fetch, list_weight_files(Path(snapshot.folder), single_file)))
                 return
     if weights and any(_hub_has_file(snapshot, file) for file in PICKLED_WEIGHTS):
         refuse_pickled_weights()
+
+
+def _fetch_model_code(snapshot: Snapshot) -> None:
+    """Fetch any files of code that an export must pass on. Each may import more."""
+    asked_for: set[str] = set()
+    while wanted := set(model_code_files(Path(snapshot.folder))) - asked_for:
+        for file in sorted(wanted):
+            _fetch_if_present(snapshot, file)
+        asked_for |= wanted
 
 
 def _list_templates(snapshot: Snapshot) -> list[str]:

@@ -18,6 +18,11 @@ Targets = str | Sequence[str]
 _ROUTED_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.\d+\.(?P<projection>\w+)")
 
 
+def is_routed_expert(module: str) -> bool:
+    """Return whether a module is a projection of one of an MoE layer's routed experts."""
+    return bool(_ROUTED_EXPERT.fullmatch(module))
+
+
 def select_modules(peft_names: Mapping[str, str], targets: Targets, excluded: Targets | None) -> frozenset[str]:
     """Return the modules that match `targets` and not `excluded`.
 
@@ -72,9 +77,14 @@ def as_target_modules(selected: Collection[str], peft_names: Mapping[str, str], 
     """
     projections = set(map(projection_of, selected))
     if not has_tower and len(selected) == sum(projection_of(module) in projections for module in peft_names):
-        return sorted(projections)
-    # In memory, Transformers has a layer's experts in one module, so their names have no expert's number.
-    return sorted({_ROUTED_EXPERT.sub(r"\g<experts>.\g<projection>", peft_names[module]) for module in selected})
+        return sorted({projection_of(peft_names[module]) for module in selected})
+    targets = set()
+    for module in selected:
+        if expert := _ROUTED_EXPERT.fullmatch(module):  # in memory, Transformers has a layer's experts in one module
+            targets.add(f"{expert['experts']}.{projection_of(peft_names[module])}")
+        else:
+            targets.add(peft_names[module])
+    return sorted(targets)
 
 
 def _matcher(targets: Targets) -> Callable[[str], object]:
@@ -96,6 +106,6 @@ def _describe_unmatched(target: Targets, peft_names: Mapping[str, str]) -> str:
             f"{next(iter(peft_names.values()))}. Or give {ALL_LINEAR}, or a list in brackets, from: {projections}."
         )
     return (
-        f"{target[0]!r} is no module that can be adapted: embeddings, heads, routers and vision towers cannot. "
-        f"Choose from: {projections}."
+        f"{target[0]!r} is no module that can be adapted: embeddings, heads, routers and vision towers cannot, and nor "
+        f"can experts that are published in stacks. Choose from: {projections}."
     )

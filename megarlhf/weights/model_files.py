@@ -1,6 +1,7 @@
 """The names of the files in a Hugging Face model's folder: its weights, its tokenizer and its processor."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ PROCESSOR_FILES = (
 )
 # All that a model may have under a fixed name, besides its config and its weights.
 OPTIONAL_FILES = (GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
+_RELATIVE_IMPORT = re.compile(r"^[ \t]*from \.(\w+) import", re.MULTILINE)
 
 
 def is_weight_file(name: str) -> bool:
@@ -68,7 +70,34 @@ def list_weight_files(folder: Path, single_file: str = SINGLE_FILE) -> list[str]
 
 def copied_files(folder: Path) -> list[str]:
     """Return the relative paths of the files in a model's folder that an export takes from it."""
-    return [name for name in OPTIONAL_FILES if (folder / name).exists()] + unlisted_tokenizer_files(folder)
+    listed = [name for name in OPTIONAL_FILES if (folder / name).exists()]
+    code = [name for name in model_code_files(folder) if (folder / name).is_file()]
+    return list(dict.fromkeys([*listed, *unlisted_tokenizer_files(folder), *code]))
+
+
+def needs_own_code(config: dict[str, Any]) -> bool:
+    """Return whether other programs load a model with the code that its config names: if Transformers has none."""
+    if not config.get("auto_map"):
+        return False
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    return str(config.get("model_type")) not in CONFIG_MAPPING_NAMES
+
+
+def model_code_files(folder: Path) -> list[str]:
+    """Return the files of any code that a model needs elsewhere: those in its `auto_map`, and those that they import.
+
+    The code is never run here. The imports of a file that is not in the folder are unknown.
+    """
+    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    if not needs_own_code(config) or not isinstance(config["auto_map"], dict):
+        return []
+    names = _files_of_classes(config["auto_map"].values())
+    for name in names:  # which grows
+        if (folder / name).is_file():
+            modules = _RELATIVE_IMPORT.findall((folder / name).read_text(encoding="utf-8", errors="replace"))
+            names += sorted(set(filter(is_relative_path, (f"{module}.py" for module in modules))) - set(names))
+    return names
 
 
 def unlisted_tokenizer_files(folder: Path) -> list[str]:
@@ -93,9 +122,14 @@ def named_by_tokenizer_config(folder: Path) -> list[str]:
             names += versioned
     match config:
         case {"auto_map": {"AutoTokenizer": list(classes)} | list(classes)}:
-            # `module.Class` is in this repository, and `owner/name--module.Class` in another.
-            names += [f"{name.rpartition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name]
+            names += _files_of_classes(classes)
     return [name for name in names if is_relative_path(name) and "/" not in name]
+
+
+def _files_of_classes(classes: Iterable[object]) -> list[str]:
+    """Return the files of an `auto_map`'s classes. `module.Class` has one, and `owner/name--module.Class` has none."""
+    names = [f"{name.rpartition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name]
+    return [name for name in dict.fromkeys(names) if is_relative_path(name) and "/" not in name]
 
 
 def is_relative_path(name: Any) -> bool:

@@ -121,6 +121,16 @@ def _describe_megatron_checkpoint(folder: Path) -> str | None:
     )
 
 
+def _describe_mistral_format(folder: Path) -> str | None:
+    """Describe a model whose only weights are under Mistral's own names."""
+    if not any(folder.glob("consolidated*.safetensors")) or any(folder.glob("model*.safetensors*")):
+        return None
+    return (
+        "its weights are in Mistral's own format, consolidated.safetensors. Give the model's Transformers release, "
+        "with config.json and model.safetensors or its shards."
+    )
+
+
 def _describe_peft_adapter(folder: Path) -> str | None:
     """Describe a PEFT adapter, such as a LoRA."""
     if not (folder / ADAPTER_CONFIG).is_file():
@@ -195,6 +205,7 @@ _DESCRIBERS: tuple[Callable[[Path], str | None], ...] = (
     _describe_run_folder,
     _describe_megarlhf_checkpoint,
     _describe_peft_adapter,
+    _describe_mistral_format,
     _describe_verl_checkpoint,
     _describe_megatron_checkpoint,
     _describe_hub_cache_entry,

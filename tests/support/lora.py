@@ -62,10 +62,10 @@ def save_random(path, folder, **settings):
 
 
 def as_in_files(tensors, rank):
-    """PEFT's tensors under the names in our files. It stacks a layer's experts, and joins gate and up into one LoRA."""
+    """PEFT's tensors under our internal names. It stacks a layer's experts, and joins gate and up into one LoRA."""
     found = {}
     for key, tensor in tensors.items():
-        name = re.sub(r"\.(modules_to_save\.)?default", "", key.removeprefix(PREFIX))
+        name = oracle.internal_name(re.sub(r"\.(modules_to_save\.)?default", "", key.removeprefix(PREFIX)))
         stack = re.fullmatch(r"(.*\.experts)((?:\.base_layer)?)\.(lora_[AB])\.weight", name)
         if not stack:
             found[name] = tensor

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from megarlhf import Group
@@ -79,7 +80,8 @@ def sequences(groups):
 
 
 def vocab_of(folder):
-    return VOCAB if (folder / "tokenizer.json").exists() else None
+    file = folder / "tokenizer.json"
+    return Tokenizer.from_file(str(file)).get_vocab_size() if file.exists() else None
 
 
 def log_softmax(model, prompt, response, temperature=1.0, vocab=VOCAB):

@@ -25,6 +25,7 @@ from megarlhf.rewards.classifier import ClassifierScorer
 from tests.support import models
 from tests.support.launch import on_ranks
 from tests.support.mock_hub import DROP, MockHub
+from tests.support.published import KimiSpecimen
 from tests.support.tokenizer_files import add_unlisted_files
 
 NAME = "someone/model"
@@ -230,3 +231,12 @@ def test_a_hub_models_export_has_the_tokenizers_other_files(hub, tmp_path, lists
     build_actor(NAME).save_pretrained(tmp_path / "out")
     exported = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert exported.chat_template.keys() == {"default", *templates} and "newer" in exported.get_vocab()
+
+
+def test_the_code_that_an_export_needs_is_fetched_with_what_it_imports(hub, tmp_path):
+    folder = KimiSpecimen().save(tmp_path / "kimi")
+    (folder / "modeling_deepseek.py").write_text("from .helper import something\n")
+    (folder / "helper.py").write_text("something = 1\n")
+    hub.publish("someone/kimi", folder)
+    build_actor("someone/kimi").save_pretrained(tmp_path / "export")
+    assert {file.name for file in (tmp_path / "export").glob("*.py")} == {*KimiSpecimen.CODE, "helper.py"}
