@@ -158,7 +158,7 @@ def paged_attention_kernel(
             rope_keys = tl.load(rope_key_ptrs, in_split[:, None] & rope_mask, 0.0)
             scores = tl.dot(rope_queries, tl.trans(rope_keys), scores, input_precision="ieee")
         scores *= SCALE
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # that is tanh, which Triton lacks
         scores = tl.where(in_split[None, :], scores, -1e30)
 
