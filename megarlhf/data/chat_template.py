@@ -12,6 +12,7 @@ from os.path import commonprefix
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from megarlhf.data.call_ids import IdStyle, id_with_name, nine_character_id, with_call_ids
 from megarlhf.data.limits import MAX_RENDERED_CHARACTERS
 from megarlhf.data.messages import REASONING_FIELDS, Message, Messages, check_text
 from megarlhf.data.tool_calls import ToolCall
@@ -67,10 +68,13 @@ class ChatTemplate:
     def render(self, messages: Messages, variables: Variables = NO_VARIABLES, *, add_generation_prompt: bool) -> str:
         """Return a conversation as the template writes it, with the assistant's next turn begun if asked."""
         spelled = [self._spell(message) for message in messages]
+        if any("tool_calls" in message for message in spelled) and self._id_style:
+            spelled = with_call_ids(spelled, self._id_style)
         try:
             text = self._apply(spelled, variables, add_generation_prompt)
         except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"the chat template refuses this conversation ({first_line(error)}).") from None
+            refusal = f"the chat template refuses this conversation ({first_line(error)})."
+            raise UserError(refusal + self._advice_on_roles(spelled)) from None
         check_text(text, "the rendered conversation", MAX_RENDERED_CHARACTERS)  # a template may write any field
         return text
 
@@ -84,6 +88,8 @@ class ChatTemplate:
         if outline in self._checked_outlines:
             return
         probe, descriptions = _marked_copy(messages)
+        if messages[0]["role"] == "system" and self.writes_system_only_in_prompts:
+            del descriptions[probe[0]["content"]]  # each turn that answers the user still follows it, as when served
         rendered = self.render(probe, variables, add_generation_prompt=messages[-1]["role"] != "assistant")
         written_markers = set(re.findall(rf"{MARKER}\d+x", rendered))
         for marker, description in descriptions.items():
@@ -94,6 +100,14 @@ class ChatTemplate:
                 )
         if len(self._checked_outlines) < _MAX_REMEMBERED_OUTLINES:
             self._checked_outlines.add(outline)
+
+    @cached_property
+    def writes_system_only_in_prompts(self) -> bool:
+        """Whether the system message is written only while the user's is the last, as by Mistral NeMo's template."""
+        prompt = [{"role": "system", "content": f"{MARKER}System"}, _USER]
+        answered = self._probe([*prompt, _ANSWER])
+        is_dropped = MARKER in answered and f"{MARKER}System" not in answered
+        return is_dropped and f"{MARKER}System" in self._probe(prompt, add_generation_prompt=True)
 
     @cached_property
     def writes_tool_schemas(self) -> bool:
@@ -192,6 +206,30 @@ class ChatTemplate:
         if "tool_calls" in message and self._wants_arguments_as_text:
             message = with_arguments_as_text(message)
         return message
+
+    def _advice_on_roles(self, messages: Messages) -> str:
+        """Return the way out for a refused conversation that has what the template never takes, or else ""."""
+        roles = {message["role"] for message in messages}
+        if "system" in roles and self._probe([_USER]) and not self._probe([_USER | {"role": "system"}, _USER]):
+            return " It has no system role: move that text into the user's first message, or set model.chat_template."
+        if "tool" in roles and not self.writes_tool_calls:
+            return " It writes no tool calls: set model.chat_template to one that does."
+        return ""
+
+    @cached_property
+    def _id_style(self) -> IdStyle | None:
+        """The kind of id that the template needs on a tool call. None if any will do, or none."""
+
+        def written_with(call_id: str) -> str:
+            call = _probe_call(MARKER, name=f"{MARKER}Name") | {"id": call_id}
+            return self._probe([_USER, self._spell(_CALL | {"tool_calls": [call]})])
+
+        usual = written_with("probe1234")
+        if "probe1234" not in usual:
+            return None
+        if f"{MARKER}Name" not in usual:
+            return id_with_name
+        return None if written_with("call_1") else nine_character_id
 
     @cached_property
     def _rare_roles_written(self) -> set[str]:

@@ -62,6 +62,10 @@ class FindingKind(Enum):
         "{first}: the chat template leaves out a response's reasoning, or its text beside a tool call, so the reward "
         "model does not read that ({count} such responses in {key})"
     )
+    SYSTEM_NOT_SHOWN = (
+        "{first}: the chat template leaves out the system message once the assistant has answered, so the reward "
+        "model does not read it; move its text into the user's message ({count} such responses in {key})"
+    )
     TOOLS_IN_SYSTEM = (
         "{first}: the system message already lists the row's tools, so the chat template is not given them again "
         "({count} such rows in {key})"

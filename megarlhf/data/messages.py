@@ -17,6 +17,7 @@ Content = str | Messages  # raw text, or a conversation
 
 IMAGE_MARKER = "<image>"  # stands for an image in a message's text
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+RESULT_ROLES = ("tool", "function", "ipython")  # of a message with a tool's result
 # A message's flags for whether it is trained: OpenAI's, ms-swift's, LLaMA-Factory's, Axolotl's and slime's.
 TRAINING_FLAGS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "loss_mask", "step_loss_mask")
 MASKING_FLAGS = ("mask", "masked")  # the other way around, as torchtune has it
@@ -170,7 +171,7 @@ def _with_role_and_content(entry: Any) -> Message | None:
     if not _has_text(message, "role"):
         return None
     message["role"] = message["role"].strip().lower()
-    is_tool_data = message["role"] in (*_TOOL_RESULT_ROLES, *_TOOL_CALL_ROLES, "tool", "function", "ipython")
+    is_tool_data = message["role"] in (*_TOOL_RESULT_ROLES, *_TOOL_CALL_ROLES, *RESULT_ROLES)
     may_lack_text = is_tool_data or any(message.get(key) for key in ("tool_calls", "function_call", *REASONING_FIELDS))
     if "content" not in message and _has_text(message, "refusal"):  # OpenAI's field for the text of a refusal
         message["content"] = message.pop("refusal")

@@ -24,6 +24,7 @@ from megarlhf.data.messages import Messages
 from megarlhf.data.needs import Need
 from megarlhf.data.prompt_encoder import EncodedPrompt
 from megarlhf.data.response import Response
+from megarlhf.data.response_text import response_decoder
 from megarlhf.data.trained_turns import trained_indices
 from megarlhf.data.turn_encoder import TurnEncoder, as_raw_text
 from megarlhf.data.turn_text import split_reasoning
@@ -155,8 +156,7 @@ class ResponseEncoder:
         message = continuation[index]
         if "reasoning_content" not in message and "tool_calls" not in message:
             return message["content"]
-        tokens = turn.tokens[:-1]
-        return self._codec.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return response_decoder(self._codec.tokenizer).decode(turn.tokens[:-1])
 
     def _encode_for_reward_model(
         self, prompt: EncodedPrompt, logged: LoggedResponses, trained: list[list[int]], origin: str
@@ -190,6 +190,8 @@ class ResponseEncoder:
         template = ChatTemplate.of(self._codec.tokenizer)
         template.check_writes_all(conversation, prompt.variables)
         turn = split_reasoning(conversation[-1], template)
+        if conversation[0]["role"] == "system" and template.writes_system_only_in_prompts:
+            self._findings.add(FindingKind.SYSTEM_NOT_SHOWN, origin)
         if turn.reasoning or "tool_calls" in conversation[-1]:
             rendered = template.render(conversation, prompt.variables, add_generation_prompt=False)
             if turn.reasoning.strip() not in rendered or turn.text.strip() not in rendered:

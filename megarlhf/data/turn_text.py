@@ -22,9 +22,10 @@ class ThinkTags(NamedTuple):
 
 
 THINK = ThinkTags("<think>", "</think>")  # what data sets use, and most models
-_OTHER_THINK_TAGS = (
+MISTRAL_THINK = ThinkTags("[THINK]", "[/THINK]")
+OTHER_THINK_TAGS = (
     ThinkTags("<|channel>thought", "<channel|>"),
-    ThinkTags("[THINK]", "[/THINK]"),
+    MISTRAL_THINK,
     ThinkTags("<seed:think>", "</seed:think>"),
 )
 _TEXT_MARKER = "QzTurnText"
@@ -59,7 +60,7 @@ class TurnWriter:
     def __init__(self, template: ChatTemplate, eos_ids: Collection[int]) -> None:
         self._template = template
         self._eos_ids = eos_ids
-        self._tags = next((tags for tags in _OTHER_THINK_TAGS if tags.end in template.source), THINK)
+        self._tags = next((tags for tags in OTHER_THINK_TAGS if tags.end in template.source), THINK)
         start, end = map(re.escape, self._tags)
         self._opening_pattern = re.compile(rf"(?:(?:{start}\s*)?(?P<end>{end})|{start})\s*$")
         self._empty_block = re.compile(rf"\s*(?:{start})?\s*{end}\s*")

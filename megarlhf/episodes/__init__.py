@@ -6,7 +6,8 @@ and the tokens of the reply come back up:
     runner.py         `EpisodeRunner`, which a run builds before any weights load, and which starts each rollout
     responder.py      one rollout's episodes, as coroutines in a thread beside the engine
     player.py         one episode: it parses the turn, calls the tools or the environment, and encodes their replies
-    tool_parsers.py   from a turn's text to its calls; call_formats.py and call_json.py read the built-in formats
+    tool_parsers.py   from a turn's text to its calls; call_formats.py reads the built-in formats, with call_json.py
+                      and call_python.py
     between_turns.py  from replies to the chat template's tokens; reply_text.py keeps their text from being markup
     workers.py        an episode's processes as the rank sees them, through worker_handles.py and worker_protocol.py
 

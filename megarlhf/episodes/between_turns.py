@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 from megarlhf.data.chat import encode_as_is
 from megarlhf.data.chat_template import MARKER, PROBE_TOOL, ChatTemplate, Variables
-from megarlhf.data.messages import Message, Messages
+from megarlhf.data.messages import RESULT_ROLES, Message, Messages
 from megarlhf.data.turn_text import THINK, think_block
 from megarlhf.episodes.reply_text import ReplyEncoder, StandIns, valid_unicode
 from megarlhf.errors import UserError
 
 _TURN_MARKER = f"{MARKER}Turn"
 _PLACEHOLDER = "Text"
-_RESULT_ROLES = ("tool", "function", "ipython")  # a prompt may have any of them
 _UNKNOWN_TOOL = "unknown"  # the name of a malformed call, for the templates that write one before each result
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}")
 _TAIL_TOKENS = 16  # of a generation prompt, in which an opened think tag is looked for
@@ -63,7 +62,8 @@ class BetweenTurns:
         if with_tools and not self._writes_all(results, variables):
             raise UserError(
                 "the chat template cannot write the results of tools, which are messages with the role 'tool'. Set "
-                "model.chat_template to one that can."
+                "model.chat_template to one that can. Or use rollout.env with no tools, and let its step run what "
+                "the model asks for: its replies are the user's messages."
             )
         if with_env and not self._writes_all([{"role": "user", "content": _PROBE_REPLY}], variables):
             raise UserError(
@@ -124,7 +124,7 @@ class BetweenTurns:
                 outline.append(messages[index])
                 continue
             following = (messages[later] for later in range(index + 1, len(messages)))
-            results = list(takewhile(lambda message: message["role"] in _RESULT_ROLES, following))
+            results = list(takewhile(lambda message: message["role"] in RESULT_ROLES, following))
             outline += self._turn_with_results(
                 _TURN_MARKER if index == len(conversation) - 1 else _PLACEHOLDER, results
             )
@@ -224,17 +224,20 @@ class BetweenTurns:
 
 def _without_model_text(message: Message) -> Message:
     """Return an earlier message for the outline. The user's words stay, since a template may obey their `/no_think`."""
-    if message["role"] in ("assistant", *_RESULT_ROLES):
+    if message["role"] in ("assistant", *RESULT_ROLES):
         return message | {"content": _PLACEHOLDER}
     return message | {"content": valid_unicode(message["content"])}
 
 
 def _with_name_and_id(result: Message, number: int) -> Message:
-    """Return a tool message with a call's id, and a name that is safe to write. The model chose the one it has."""
+    """Return a tool message with a name and a call's id that are safe to write. The model may have chosen both."""
     name = result.get("name")
     if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name) or MARKER in name:
         name = _UNKNOWN_TOOL
-    return result | {"name": name, "tool_call_id": result.get("tool_call_id") or f"none{number:05}"}
+    call_id = result.get("tool_call_id")
+    if not call_id or MARKER in str(call_id):  # a parser keeps only ids of a few plain characters
+        call_id = f"none{number:05}"
+    return result | {"name": name, "tool_call_id": call_id}
 
 
 def _turn_with_calls(text: str, results: Messages) -> Message:

@@ -1,4 +1,4 @@
-"""The built-in formats of tool calls: Hermes's JSON, Qwen3's XML and Llama 3's JSON.
+"""The built-in formats of tool calls, one parser for each.
 
 A policy in training writes anything at all. So a parser never raises, takes linear time, and reads each call apart from
 its neighbours. Transformers' response parsing gives up on a whole turn at its first bad call, and is not used here.
@@ -8,9 +8,12 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from megarlhf.data import channels
+from megarlhf.data.call_ids import NAME_AND_INDEX, NINE_CHARACTERS
 from megarlhf.data.tool_calls import ToolCall, ToolSchema
-from megarlhf.data.turn_text import THINK
+from megarlhf.data.turn_text import MISTRAL_THINK, THINK
 from megarlhf.episodes.call_json import CallError, parse_json, read_json_object
+from megarlhf.episodes.call_python import read_keyword_arguments
 
 _PYTHON_TAG = "<|python_tag|>"
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # templates print values as Python does
@@ -76,8 +79,9 @@ class _FormatParser(ToolParser):
 
 
 class _TaggedParser(_FormatParser):
-    """A format with each call in `<tool_call>` tags. As in vLLM, a turn's last closing tag may be missing."""
+    """A format with each call in tags, such as `<tool_call>`. As in vLLM, a turn's last closing tag may be missing."""
 
+    _CLOSING_TAG = "</tool_call>"
     _think_or_opening = re.compile(f"{THINK.start}|<tool_call>")
     _OPENING = re.compile(r"<tool_call>\s*")
     _CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
@@ -89,7 +93,7 @@ class _TaggedParser(_FormatParser):
             call, body_end = self._read_body(text, body_start, functions)
             closing = self._CLOSING.match(text, body_end)
             if not closing:
-                raise CallError("expected </tool_call> right after the call")
+                raise CallError(f"expected {self._CLOSING_TAG} right after the call")
         except CallError as error:
             end = _after(self._END_OF_MALFORMED.search(text, body_start))
             return [_WrittenCall(MalformedCall(str(error)), start, end)]
@@ -122,7 +126,7 @@ class Qwen3XmlParser(_TaggedParser):
         function = self._FUNCTION.match(text, start)
         if not function:
             raise CallError("expected <function=NAME> after <tool_call>")
-        schemas = functions.get(function[1], {}).get("parameters", {}).get("properties", {})
+        schemas = _parameter_schemas(functions, function[1])
         arguments = {}
         position = function.end()
         while parameter := self._PARAMETER.match(text, position):
@@ -136,6 +140,165 @@ class Qwen3XmlParser(_TaggedParser):
         if not text.startswith("</function>", position):
             raise CallError("expected <parameter=NAME> or </function>")
         return new_call(function[1], arguments), position + len("</function>")
+
+
+class GlmParser(_TaggedParser):
+    """Reads the calls of GLM-4.5 to 4.7: `name<arg_key>key</arg_key><arg_value>value</arg_value>`, in the tags."""
+
+    name = "glm45"
+    _NAME = re.compile(r"[\w.-]+")
+    _KEY = re.compile(r"\s*<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>")
+    _END_OF_VALUE = re.compile(r"(</arg_value>)(?=\s*(?:<arg_key>|</tool_call>|\Z))|<arg_key>")
+
+    def _read_body(self, text: str, start: int, functions: dict[str, Any]) -> tuple[ToolCall, int]:
+        name = self._NAME.match(text, start)
+        if not name:
+            raise CallError("expected the name of a tool after <tool_call>")
+        schemas = _parameter_schemas(functions, name[0])
+        arguments = {}
+        position = name.end()
+        while parameter := self._KEY.match(text, position):
+            end = self._END_OF_VALUE.search(text, parameter.end())
+            if not end or not end[1]:
+                raise CallError("expected </arg_value> after a value, and then another <arg_key> or </tool_call>")
+            key = parameter[1].strip()
+            value = text[parameter.end() : end.start()]
+            arguments[key] = _cast(value, schemas[key]) if key in schemas else value
+            position = end.end()
+        return new_call(name[0], arguments), position
+
+
+class KimiParser(_TaggedParser):
+    """Reads Kimi-K2's calls: an id such as `functions.name:0` and the arguments as JSON, between tokens of its own."""
+
+    name = "kimi_k2"
+    _CLOSING_TAG = "<|tool_call_end|>"
+    _START = r"<\|tool_calls_section_begin\|>(?:\s*<\|tool_call_begin\|>)?|<\|tool_call_begin\|>"
+    _END = r"<\|tool_call_end\|>(?:\s*<\|tool_calls_section_end\|>)?"
+    _think_or_opening = re.compile(f"{THINK.start}|{_START}")
+    _OPENING = re.compile(rf"(?:{_START})\s*")
+    _CLOSING = re.compile(rf"\s*(?:{_END}|\Z)")
+    _END_OF_MALFORMED = re.compile(rf"{_END}|(?={_START})|\Z")
+    _HEADER = re.compile(r"(?P<id>(?:functions\.)?(?P<name>[\w.-]+)(?::[0-9]+)?)\s*<\|tool_call_argument_begin\|>\s*")
+
+    def _read_body(self, text: str, start: int, functions: dict[str, Any]) -> tuple[ToolCall, int]:
+        header = self._HEADER.match(text, start)
+        if not header:
+            raise CallError("expected functions.NAME:INDEX, and then <|tool_call_argument_begin|>")
+        arguments, end = _read_json_arguments(text, header.end())
+        return _with_id(new_call(header["name"], arguments), header["id"], NAME_AND_INDEX), end
+
+
+class _ListParser(_FormatParser):
+    """A format in which one opening starts a list of calls."""
+
+    _OPENING: re.Pattern[str]
+    # Each of these two has a group `more`, which is not empty where another call of the list follows.
+    _AFTER_CALL: re.Pattern[str]
+    _END_OF_MALFORMED: re.Pattern[str]
+
+    def _read_calls(self, text: str, start: int, functions: dict[str, Any]) -> list[_WrittenCall]:
+        written = []
+        position = _after(self._OPENING.match(text, start))
+        while True:
+            try:
+                call, end = self._read_call(text, position)
+                following = self._AFTER_CALL.match(text, end)
+                if not following:
+                    raise CallError("expected another call, or the end of the calls, right after the call")
+            except CallError as error:
+                call = MalformedCall(str(error))
+                following = self._END_OF_MALFORMED.search(text, position)
+                assert following
+            written.append(_WrittenCall(call, start, following.end()))
+            if not following["more"]:
+                return written
+            position = following.end()
+            start = position
+
+    @abstractmethod
+    def _read_call(self, text: str, start: int) -> tuple[ToolCall | MalformedCall, int]:
+        """Return the call at `start`, and the position after it. Raise `CallError` if its end is not known."""
+
+
+class MistralParser(_ListParser):
+    """Reads what follows `[TOOL_CALLS]`: a JSON list of calls or, in later models, `name[ARGS]{...}`.
+
+    Some of those have `[CALL_ID]` and an id before `[ARGS]`.
+    """
+
+    name = "mistral"
+    _think_or_opening = re.compile(rf"{THINK.start}|\[TOOL_CALLS\]")
+    _OPENING = re.compile(r"\[TOOL_CALLS\]\s*(?:\[\s*(?=\{))?")
+    _AFTER_CALL = re.compile(r"\s*(?:(?P<more>,\s*(?=\{))|\])?")
+    _END_OF_MALFORMED = re.compile(
+        r'(?P<more>,\s*(?=\{\s*"name"\s*:\s*"[^"\\]*"\s*,\s*"arguments"))|(?=\[TOOL_CALLS\])|\Z'
+    )
+    _HEADER = re.compile(r"(?P<name>[\w.-]+)\s*(?:\[CALL_ID\]\s*(?P<id>[\w-]+)\s*)?\[ARGS\]\s*")
+
+    def parse(self, text: str, tools: list[ToolSchema], starts_in_reasoning: bool) -> ParsedTurn:
+        if text.lstrip().startswith(MISTRAL_THINK.start):
+            text = text.replace(MISTRAL_THINK.start, THINK.start, 1).replace(MISTRAL_THINK.end, THINK.end, 1)
+        return super().parse(text, tools, starts_in_reasoning)
+
+    def _read_call(self, text: str, start: int) -> tuple[ToolCall | MalformedCall, int]:
+        if header := self._HEADER.match(text, start):
+            arguments, end = _read_json_arguments(text, header.end())
+            return _with_id(new_call(header["name"], arguments), header["id"], NINE_CHARACTERS), end
+        if not text.startswith("{", start):
+            raise CallError("expected NAME[ARGS]{...}, or a JSON list of calls, after [TOOL_CALLS]")
+        fields, end = read_json_object(text, start)
+        try:
+            return _with_id(_call_from_json(fields, "arguments"), fields.get("id"), NINE_CHARACTERS), end
+        except CallError as error:
+            return MalformedCall(str(error)), end
+
+
+class Olmo3Parser(_ListParser):
+    """Reads OLMo 3's calls: `name(key=value)` as in Python, one to a line, between `<function_calls>` tags."""
+
+    name = "olmo3"
+    _think_or_opening = re.compile(f"{THINK.start}|<function_calls>")
+    _OPENING = re.compile(r"<function_calls>\s*")
+    _AFTER_CALL = re.compile(r"\s*(?:</function_calls>|\Z)|(?P<more>[\s,]+)(?![\s,<])")
+    _END_OF_MALFORMED = re.compile(r"(?P<more>\n(?=[\w.-]+\())|</function_calls>|(?=<function_calls>)|\Z")
+    _NAME = re.compile(r"([\w.-]+)\(")
+
+    def _read_call(self, text: str, start: int) -> tuple[ToolCall, int]:
+        name = self._NAME.match(text, start)
+        if not name:
+            raise CallError("expected a call such as name(key=value)")
+        arguments, end = read_keyword_arguments(text, name.end())
+        return new_call(name[1], arguments), end
+
+
+class HarmonyParser(ToolParser):
+    """Reads gpt-oss's calls: messages whose header has `to=functions.name`, and whose body is the arguments as JSON."""
+
+    name = "harmony"
+
+    def parse(self, text: str, tools: list[ToolSchema], starts_in_reasoning: bool) -> ParsedTurn:
+        calls: list[ToolCall | MalformedCall] = []
+        others = []
+        for message in channels.split_messages(text):
+            if message.author == "assistant" and message.recipient is not None:
+                try:
+                    calls.append(self._read_call(message.recipient, message.body.strip()))
+                    continue
+                except CallError as error:
+                    calls.append(MalformedCall(str(error)))
+            others.append(message)
+        return ParsedTurn(channels.plain_text(others), calls)
+
+    @staticmethod
+    def _read_call(recipient: str, body: str) -> ToolCall:
+        name = recipient.removeprefix("functions.")
+        if not name:
+            raise CallError("expected the name of a tool after to=functions.")
+        arguments, end = _read_json_arguments(body, 0)
+        if end < len(body):
+            raise CallError("expected <|call|> right after the arguments")
+        return new_call(name, arguments)
 
 
 class Llama3JsonParser(_FormatParser):
@@ -193,7 +356,19 @@ class Llama3JsonParser(_FormatParser):
         return match is not None and (match["arguments"] is not None or match["name"] in functions)
 
 
-BUILT_IN_PARSERS = {parser.name: parser for parser in (HermesParser(), Qwen3XmlParser(), Llama3JsonParser())}
+BUILT_IN_PARSERS = {
+    parser.name: parser()
+    for parser in (
+        HermesParser,
+        Qwen3XmlParser,
+        Llama3JsonParser,
+        GlmParser,
+        KimiParser,
+        MistralParser,
+        Olmo3Parser,
+        HarmonyParser,
+    )
+}
 
 
 def new_call(name: str, arguments: dict[str, Any]) -> ToolCall:
@@ -238,6 +413,23 @@ def _call_from_json(fields: dict[str, Any], arguments_key: str) -> ToolCall:
     if not isinstance(arguments, dict | None):
         raise CallError(f'"{key}" must be an object of names and values')
     return new_call(name, arguments or {})
+
+
+def _read_json_arguments(text: str, start: int) -> tuple[dict[str, Any], int]:
+    """Return the arguments of a format that names the tool before them, and the position after them."""
+    if not text.startswith("{", start):
+        raise CallError("expected the arguments as a JSON object")
+    return read_json_object(text, start)
+
+
+def _with_id(call: ToolCall, written_id: Any, form: re.Pattern[str]) -> ToolCall:
+    """Return a call with the id that the model gave it, if that has the format's form. The result will repeat it."""
+    return {"id": written_id, **call} if isinstance(written_id, str) and form.fullmatch(written_id) else call
+
+
+def _parameter_schemas(functions: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return the schema of each parameter of a tool. An unknown tool has none."""
+    return functions.get(name, {}).get("parameters", {}).get("properties", {})
 
 
 def _cast(text: str, schema: dict[str, Any]) -> Any:

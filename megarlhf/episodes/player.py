@@ -140,7 +140,7 @@ class EpisodePlayer:
         if self._rules.tool_parser and not decoded.turn.is_cut:
             starts_in_reasoning = self._rules.between_turns.opens_reasoning(self.tokens or self._prompt.ids)
             parsed = self._rules.tool_parser.parse(decoded.raw_text, self._rules.tool_schemas, starts_in_reasoning)
-            # Mistral's templates insist on ids of nine letters and digits.
+            # A call keeps any id that the model gave it.
             calls = [
                 call if isinstance(call, MalformedCall) else {"id": f"call{number:05}", **call}
                 for number, call in enumerate(parsed.calls, self.tally.tool_calls + 1)

@@ -108,9 +108,9 @@ class EpisodeRunner:
                 "model.chat_template."
             )
         tokenizer = copy.deepcopy(self._model.tokenizer)  # encoding changes its state, and runs in another thread
-        parser = self._find_parser(ChatTemplate.of(tokenizer)) if schemas else None
         between_turns = BetweenTurns(tokenizer, self._model.eos_ids)
         between_turns.check(with_tools=bool(schemas), with_env=bool(self._settings.env))
+        parser = self._find_parser(ChatTemplate.of(tokenizer)) if schemas else None
         return Rules(self._settings, schemas, parser, between_turns)
 
     def _find_parser(self, template: ChatTemplate) -> ToolParser:

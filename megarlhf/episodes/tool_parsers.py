@@ -45,16 +45,20 @@ def find_tool_parser(setting: str, template: ChatTemplate) -> ToolParser:
 
     turn, starts_in_reasoning = _write_probe_call(template)
     for parser in _candidates(template.tokenizer):
-        if parser.parse(turn, [PROBE_TOOL], starts_in_reasoning).calls == [_PROBE_CALL]:
-            return parser
+        match parser.parse(turn, [PROBE_TOOL], starts_in_reasoning).calls:
+            case [{"function": function}] if function == _PROBE_CALL["function"]:
+                return parser
+    subject = "rollout.tool_parser=auto takes the format of tool calls from the chat template"
+    formats = f"{', '.join(BUILT_IN_PARSERS)}, or file.py:name for a function of your own"
     if _PROBE_VALUE in turn:
-        problem = f"writes them in a format that no built-in parser reads: {turn.strip()[:200]!r}"
-    else:
-        problem = "writes none"
+        raise UserError(
+            f"{subject}, which writes them in a format that no built-in parser reads: {turn.strip()[:200]!r}. Set "
+            f"rollout.tool_parser to the model's format ({formats}), or model.chat_template to a template with one of "
+            "those."
+        )
     raise UserError(
-        f"rollout.tool_parser=auto takes the format of tool calls from the chat template, which {problem}. Set "
-        f"rollout.tool_parser to the model's format ({', '.join(BUILT_IN_PARSERS)}, or file.py:name for a function "
-        "of your own), or model.chat_template to a template with one of those."
+        f"{subject}, which writes none. Set rollout.tool_parser to the format that your prompts ask for ({formats}), "
+        "or model.chat_template to a template that writes tools."
     )
 
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from megarlhf.data.response_text import response_decoder
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.weights.tokenizer import special_tokens_of
@@ -36,9 +37,8 @@ class StopChecker:
         """Return a finished response's text. It has the whole token that completed a stop string, but no EOS."""
         if tokens[-1] in self._eos_ids:
             tokens = tokens[:-1]
-        if self._strings:
-            return self._strings.decode(tokens)
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        kept_tokens = self._strings.special_tokens if self._strings else frozenset()
+        return response_decoder(self._tokenizer, kept_tokens).decode(tokens)
 
 
 class StopStrings:
@@ -51,11 +51,10 @@ class StopStrings:
     def __init__(self, tokenizer: Any, strings: Collection[str]) -> None:
         self._tokenizer = tokenizer
         self._strings = strings
-        self._skipped_ids = {
-            token_id
-            for token_id, text in special_tokens_of(tokenizer).items()
-            if not any(text in string for string in strings)
-        }
+        special = special_tokens_of(tokenizer)
+        # Those that a stop string spells out, and which are therefore part of the text.
+        self.special_tokens = frozenset(text for text in special.values() if any(text in string for string in strings))
+        self._skipped_ids = {token_id for token_id, text in special.items() if text not in self.special_tokens}
         self._last_characters = {string[-1] for string in strings}
         if not all(character.isascii() for character in self._last_characters):
             self._last_characters.add(_PARTIAL_CHARACTER)

@@ -34,13 +34,15 @@ def read_chat_template(name: str) -> TemplateSource:
     """Return the template in a Jinja file, a JSON file such as `tokenizer_config.json`, a folder or a hub model."""
     path = Path(name).expanduser()
     if path.is_dir():
-        template = _read_folder(path)
+        template = template_in_folder(path)
     elif path.exists():
         template = _read_json_file(path) if path.suffix.lower() == ".json" else _read_jinja_file(path)
     elif path.suffix.lower() in _FILE_SUFFIXES:
         raise UserError("no such file. Name a Jinja file, or another model's folder or hub name.")
     else:
-        template = _read_folder(find_folder(name, (TEMPLATE_FILE, *USUAL_NAMED_TEMPLATES, *JSON_FILES_WITH_TEMPLATE)))
+        template = template_in_folder(
+            find_folder(name, (TEMPLATE_FILE, *USUAL_NAMED_TEMPLATES, *JSON_FILES_WITH_TEMPLATE))
+        )
     if not template:
         raise UserError("it holds no chat template. Name a Jinja file, or a model that has one, such as a chat model.")
     if isinstance(template, dict) and _DEFAULT not in template:
@@ -64,7 +66,7 @@ def is_template_file(name: str) -> bool:
     return name in (TEMPLATE_FILE, LEGACY_TEMPLATE_FILE) or name.startswith(f"{TEMPLATE_FOLDER}/")
 
 
-def _read_folder(folder: Path) -> TemplateSource | None:
+def template_in_folder(folder: Path) -> TemplateSource | None:
     """Return a model's template: that of its Jinja files or, if it has none, that of a JSON file."""
     paths = {path.stem: path for path in sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))}
     if (folder / TEMPLATE_FILE).exists():

@@ -70,7 +70,7 @@ def test_an_episode_has_as_many_turns_as_in_verl(assistant, user):
         (f"{M}.tool_config_path=t.yaml {M}.enable=True", "rollout.env=p.py:Env", "differs"),
         (f"{M}.interaction_config_path=i.yaml rollout.tools=p.py", "rollout.env=p.py:Env", "differs"),
         (f"{AGENT}.default_agent_loop=react {AGENT}.agent_loop_config_path=a.yaml", "rollout.env=p.py:Env", "differs"),
-        (f"{M}.format=gpt-oss {FUNCTIONS}", "rollout.tool_parser=p.py:parse", "not needed"),
+        (f"{M}.format=seed {FUNCTIONS}", "rollout.tool_parser=p.py:parse", "not needed"),
     ],
 )
 def test_a_refusal_names_the_key_that_finishes_the_translation(override, way_out, label):
@@ -80,6 +80,11 @@ def test_a_refusal_names_the_key_that_finishes_the_translation(override, way_out
     rollout, report = translated(f"{override} {way_out} {M}.max_assistant_turns=3")
     assert (getattr(rollout, setting.removeprefix("rollout.")), rollout.max_turns) == (value, 3)
     assert label_of(override, report) == label
+
+
+@pytest.mark.parametrize(("name", "parser"), [("gpt-oss", "harmony"), ("glm", "glm45"), ("kimi", "kimi_k2")])
+def test_verls_names_of_call_formats_are_translated(name, parser):
+    assert translated(f"{FUNCTIONS} {M}.format={name}")[0].tool_parser == parser
 
 
 def test_what_would_change_an_episode_is_never_passed_over():

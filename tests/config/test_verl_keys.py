@@ -259,6 +259,17 @@ def test_a_feature_that_is_off_is_never_refused(report_of):
     assert not error and {labels[key] for key in keys_of(off)} == {"not needed"}
 
 
+def test_the_keys_that_pick_the_kernels_and_caches_of_a_delta_net_are_passed_over(report_of):
+    keys = f"""
+        {MCORE}.use_triton_gdn=False {MCORE}.use_ascend_gdn=True {MCORE}.use_naive_l2norm=True
+        {VLLM}.gdn_prefill_backend=triton {VLLM}.mamba_cache_mode=align
+        {A}.rollout.engine_kwargs.sglang.mamba_scheduler_strategy=no_buffer
+        {A}.actor.megatron.use_remove_padding=False
+    """.split()
+    labels, error = report_of(*keys)
+    assert not error and {labels[key] for key in keys_of(keys)} == {"not needed"}
+
+
 @pytest.mark.parametrize(
     ("filtering", "label", "drops_overlong_prompts"),
     [

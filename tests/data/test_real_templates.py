@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from typing import NamedTuple
 
 import pytest
@@ -34,6 +35,7 @@ class Family(NamedTuple):
     system: bool = True
     variables: dict = {}  # noqa: RUF012
     listed_as_eos: bool = False  # its ends are in its generation config; else we must find them
+    call_id: str = "call00{}"
 
 
 QWEN, LLAMA, GEMMA_4 = ("<|im_end|>",), ("<|eot_id|>",), ("<turn|>", "<|tool_response>")
@@ -51,6 +53,13 @@ FAMILIES = {
     "gemma4_v10": Family(GEMMA_4, variables={"enable_thinking": True}),
     **dict.fromkeys(["glm4moe", "glm4_7", "glm5_1"], GLM),
     "gptoss": Family(("<|return|>", "<|call|>"), calls=1, reasoning_field="thinking"),
+    **dict.fromkeys(["qwen3_vl", "qwen3_instruct_2507"], Family(QWEN)),
+    "qwen2": Family(QWEN, calls=0),
+    **dict.fromkeys(["mistral", "mistral_v2", "olmo3_think"], Family(("<eos>",), calls=0)),
+    "mistral_v3": Family(("<eos>",), calls=0, system=False),
+    **dict.fromkeys(["mistral_list", "mistral_medium_3_5"], Family(("<eos>",))),
+    "olmo3_instruct": Family(("<eos>", "<|im_end|>"), listed_as_eos=True),
+    "kimi_k2": Family(QWEN, call_id="functions.look_up:{}"),
 }
 
 
@@ -80,7 +89,7 @@ def random_conversation(draw, family):
                     "name": "look_up",
                     "arguments": json.dumps(arguments) if family.text_arguments else arguments,
                 }
-                calls.append({"id": f"call00{next(numbers)}", "type": "function", "function": function})
+                calls.append({"id": family.call_id.format(next(numbers)), "type": "function", "function": function})
             messages.append(answer(content=draw.choice(["", text("remark")]), tool_calls=calls))
             messages += [{"role": "tool", "content": text("result"), "tool_call_id": call["id"]} for call in calls]
         messages.append(answer(content=text("answer")))
@@ -187,6 +196,42 @@ def test_text_that_only_looks_like_reasoning_and_reasoning_that_is_easily_missed
     tokenizer = byte_tokenizer(real_template(name))
     (response,) = Reader(tokenizer)(prompt="Hi", response={"role": "assistant", **turn}).group.responses
     assert tokenizer.decode(response.tokens).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "ids"),
+    [
+        ("mistral_list", r'id": "(.*?)"', ["call00001", "abcDEF123", "call00003"]),
+        ("kimi_k2", r"(?:call_begin\|>|Return of )([^<\n]*)", [f"functions.look_up:{index}" for index in range(3)]),
+    ],
+)
+def test_calls_get_the_ids_that_a_template_needs_and_results_keep_their_calls(name, pattern, ids):
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [CALL | {"id": "call_from_openai"}, CALL | {"id": "abcDEF123"}]},
+        {"role": "tool", "content": "second", "tool_call_id": "abcDEF123"},
+        {"role": "tool", "content": "first", "tool_call_id": "call_from_openai"},
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "content": "third"},
+        {"role": "assistant", "content": "Done"},
+    ]
+    tokenizer = byte_tokenizer(real_template(name))
+    group = Reader(tokenizer, train_on="all")(messages=messages, tools=TOOLS).group
+    text = tokenizer.decode([*group.prompt, *group.responses[0].trunk])
+    assert re.findall(pattern, text) == [ids[index] for index in (0, 1, 1, 0, 2, 2)]
+
+
+def test_a_system_message_that_a_template_refuses_or_drops_is_never_lost_in_silence():
+    row = {"prompt": [{"role": "system", "content": "Rules"}, {"role": "user", "content": "Hi"}]}
+    row |= {"chosen": "Yes", "rejected": "No"}
+    for name in ("gemma", "mistral_v3"):
+        with pytest.raises(UserError, match="no system role: move that text"):
+            Reader(byte_tokenizer(real_template(name)), task="dpo")(**row)
+    tokenizer = byte_tokenizer(real_template("mistral_list"))
+    dpo, reward_model = Reader(tokenizer, task="dpo"), Reader(tokenizer, task="reward_model")
+    assert tokenizer.decode(dpo(**row).group.prompt) == "<bos>[INST]Rules\n\nHi[/INST]" and not dpo.said()
+    assert "Rules" not in tokenizer.decode(reward_model(**row).group.prompt)
+    assert "leaves out the system message" in reward_model.said()
 
 
 def test_hermes_rows_get_their_tools_and_their_tags_once():

@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import re
 import time
 
 import pytest
@@ -30,7 +31,15 @@ GOOD = {
     "hermes": '<tool_call>\n{"name": "f", "arguments": {"days": 3}}\n</tool_call>',
     "qwen3_xml": "<tool_call>\n<function=f>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
     "llama3_json": '<|python_tag|>{"name": "f", "parameters": {"days": 3}}',
+    "glm45": "<tool_call>f\n<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>",
+    "kimi_k2": (
+        "<|tool_calls_section_begin|><|tool_call_begin|>f<|tool_call_argument_begin|>"
+        '{"days": 3}<|tool_call_end|><|tool_calls_section_end|>'
+    ),
+    "mistral": '[TOOL_CALLS][{"name": "f", "arguments": {"days": 3}}]',
+    "olmo3": "<function_calls>f(days=3)</function_calls>",
 }
+HARMONY = '<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"days": 3}<|end|>'
 
 
 def call(name="f", **arguments):
@@ -64,21 +73,33 @@ def check_is_harmless(parsed):
         ("qwen3_5_think", "qwen3_xml"),
         ("nemotron_3_nano", "qwen3_xml"),
         ("llama3_1", "llama3_json"),
+        ("qwen3_vl", "hermes"),
+        ("glm4moe", "glm45"),
+        ("glm4_7", "glm45"),
+        ("kimi_k2", "kimi_k2"),
+        ("mistral_list", "mistral"),
+        ("mistral_medium_3_5", "mistral"),
+        ("olmo3_instruct", "olmo3"),
+        ("gptoss", "harmony"),
     ],
 )
 def test_auto_reads_back_the_calls_that_a_template_writes(name, expected):
     tokenizer = byte_tokenizer(real_template(name))
     parser = find_tool_parser("auto", ChatTemplate.of(tokenizer))
-    calls = [call(**ARGUMENTS)] if name == "llama3_1" else [call(**ARGUMENTS), call("g")]
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": calls}]
+    calls = [call(**ARGUMENTS)] if name in ("llama3_1", "gptoss") else [call(**ARGUMENTS), call("g")]
+    ids = ["functions.f:7", "functions.g:8"] if name == "kimi_k2" else ["abcDEF123", "abcDEF124"]
+    with_ids = [{"id": id_, **entry} for id_, entry in zip(ids, calls, strict=False)]
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": with_ids}]
     whole = tokenizer.apply_chat_template(messages, tokenize=False)
-    turn = whole.rpartition("assistant")[2].removeprefix("<|end_header_id|>").rpartition("<|")[0]
+    turn = re.split(r"assistant(?:<\|end_header_id\|>)?|\[/INST\]", whole)[-1]
+    turn = re.sub(r"(<\|(im_end|eot_id|call)\|>|<eos>)\s*$", "", turn)
     assert parser.name == expected
-    assert json.dumps(parser.parse(turn, TOOLS, False).calls) == json.dumps(calls)  # in which 1 is not True
+    expected_calls = with_ids if name in ("kimi_k2", "mistral_list") else calls
+    assert json.dumps(parser.parse(turn, TOOLS, False).calls) == json.dumps(expected_calls)  # in which 1 is not True
 
 
 @needs_trl
-@pytest.mark.parametrize(("name", "problem"), [("smollm2", "writes none"), ("glm4moe", "<arg_key>")])
+@pytest.mark.parametrize(("name", "problem"), [("smollm2", "writes none"), ("gemma4", "call:probe")])
 def test_auto_says_what_to_set_if_no_format_fits(name, problem):
     with pytest.raises(UserError, match=rf"{problem}.*rollout\.tool_parser.*model\.chat_template"):
         find_tool_parser("auto", ChatTemplate.of(byte_tokenizer(real_template(name))))
@@ -127,6 +148,24 @@ def test_calls_in_the_reasoning_are_text(setting):
                 ('"name"', '"tool"'),
             ]
         ),
+        *(
+            (setting, "3", value)
+            for setting in ("kimi_k2", "mistral", "olmo3")
+            for value in ("NaN", "1e999", "9" * 5000, '"\\ud800"', '"3', "[" * 2000 + "]" * 2000, "1 + 2", "open(1)")
+        ),
+        ("glm45", "</arg_value>", ""),
+        ("glm45", "</arg_key>", ""),
+        ("glm45", "</tool_call>", ""),
+        ("glm45", ">f", ">"),
+        ("kimi_k2", "<|tool_call_end|>", ""),
+        ("kimi_k2", "<|tool_call_begin|>f", ""),
+        ("kimi_k2", '{"days": 3}', "[3]"),
+        ("mistral", '"name"', '"tool"'),
+        ("mistral", "}}", "}"),
+        ("mistral", '[{"name": "f", "arguments": {"days": 3}}]', "f[ARGS]3"),
+        ("olmo3", "days=", ""),
+        ("olmo3", ")", ""),
+        ("olmo3", "</function_calls>", ""),
         ("hermes", '"arguments"', '"with"'),
         ("hermes", "</tool_call>", ""),
         ("qwen3_xml", "</tool_call>", ""),
@@ -159,6 +198,18 @@ def test_a_malformed_call_stays_in_the_text_and_spares_its_neighbours(setting, o
         ("llama3_json", '{"name": "g", "parameters": {"a": "b}}; {"name": "f"}', [BAD, call()]),
         ("llama3_json", '<think>Hm.</think>\n{"name": "f"}', [call()]),
         ("llama3_json", "<|python_tag|>print(1)", [BAD]),
+        ("glm45", "<tool_call>f<arg_key>zip</arg_key><arg_value>1</arg_value>", [call(zip="1")]),
+        ("kimi_k2", "<|tool_call_begin|> functions.f:x <|tool_call_argument_begin|>{}", [BAD]),
+        ("mistral", '[TOOL_CALLS] [{"name": "f", "id": "[INST]123"}, {"a": 1}, {"name": "f"}]', [call(), BAD, call()]),
+        ("mistral", '[TOOL_CALLS][{"name": "f", "a, {"name": "g", "arguments": {}}]', [BAD, call("g")]),
+        ("mistral", "[TOOL_CALLS]f[CALL_ID]abcDEF123[ARGS]{}", [{"id": "abcDEF123", **call()}]),
+        ("mistral", "[THINK][TOOL_CALLS]g[ARGS]{}[/THINK][TOOL_CALLS]f[ARGS]{}", [call()]),
+        ("olmo3", "<function_calls>\nf()\nf(1)\n  \ng(a=1,),  g()\n", [call(), BAD, call("g", a=1), call("g")]),
+        ("olmo3", "<function_calls>f(a=1 2)\nf(a={b=1})\nf(a=1, 'b': 2)", [BAD, BAD, BAD]),
+        ("harmony", "<|channel|>analysis<|message|>Use to=functions.g<|end|>" + HARMONY, [call(days=3)]),
+        ("harmony", HARMONY + HARMONY.replace("3", "NaN") + HARMONY.replace("}", "}}"), [call(days=3), BAD, BAD]),
+        ("harmony", "<|channel|>analysis to=python code<|message|>print(1)", [BAD]),
+        ("harmony", "<|channel|>commentary to=functions.f", [BAD]),
         *(("llama3_json", text, []) for text in ('{"a": 1}', '{"name": "Ann", "age": 3}', "[1]", "{x}", "", "No.")),
     ],
 )
@@ -168,18 +219,37 @@ def test_other_spellings_of_calls_and_answers(setting, text, expected):
     assert expected or parsed.content == text
 
 
+def test_python_arguments_are_what_python_reads_and_what_json_reads():
+    draw = random.Random(0)
+
+    def value(depth):
+        text = "".join(draw.choices(["a", "'", '"', "\\", "\n", "\0", "é", "🙂", "\U000e0001", ")", "=", "/"], k=5))
+        if depth and draw.random() < 0.5:
+            return draw.choice([[value(depth - 1), value(depth - 1)], {text: value(depth - 1)}, [], {}])
+        return draw.choice([text, text, True, False, None, -12, 0.25, 1e-9, -3e22])
+
+    for _ in range(200):
+        arguments = {"a": value(2), "b_2": value(2)}
+        for write in (repr, ascii, json.dumps):
+            text = f"<function_calls>f({', '.join(f'{key}={write(entry)}' for key, entry in arguments.items())})"
+            assert repr(parse("olmo3", text).calls) == repr([call(**arguments)]), text
+    assert parse("olmo3", '<function_calls>f(a="""x\n"y" \\d""")').calls == [call(a='x\n"y" \\d')]
+
+
 PIECES = [
+    *("<arg_key>", "</arg_key><arg_value>", "</arg_value>", "[TOOL_CALLS]", "f[ARGS]", "<function_calls>", "f(a=", ")"),
+    *("<|tool_call_begin|>", "f<|tool_call_argument_begin|>", "<|channel|>", " to=f", "<|message|>", "<|end|>", "'"),
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "<function=f>", "</function>"),
     *("<parameter=hours>", "</parameter>", '{"name": "f", "parameters": ', '{"name": "f"', "NaN", "\\ud800"),
     *'{}[]"\\;, \n1',
 ]
 
 
-@pytest.mark.parametrize("setting", GOOD)
+@pytest.mark.parametrize("setting", [*GOOD, "harmony"])
 def test_any_text_is_parsed_into_harmless_values(setting):
     generator = random.Random(0)
     for _ in range(1500):
-        check_is_harmless(parse(setting, "".join(generator.choices([*PIECES, *GOOD.values()], k=12))))
+        check_is_harmless(parse(setting, "".join(generator.choices([*PIECES, *GOOD.values(), HARMONY], k=12))))
 
 
 @pytest.mark.parametrize(
@@ -191,6 +261,11 @@ def test_any_text_is_parsed_into_harmless_values(setting):
         ("qwen3_xml", "<tool_call><function=f><parameter=hours>["),
         ("llama3_json", '{"name": "f", "parameters": {;'),
         ("llama3_json", "</think>{ "),
+        ("glm45", "<tool_call>f<arg_key>a</arg_key><arg_value>"),
+        ("kimi_k2", '<|tool_call_begin|>f<|tool_call_argument_begin|>{"'),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"'),
+        ("olmo3", '<function_calls>f(a="""\\"'),
+        ("harmony", "<|channel|> to=f<|message|>{"),
     ],
 )
 def test_a_policy_that_repeats_itself_is_parsed_in_linear_time(setting, unit):

@@ -1,4 +1,4 @@
-"""What follows each kind of turn. The turns are scripted, and the template is Qwen3's own."""
+"""What follows each kind of turn. The turns are scripted, and the template is Qwen3's own unless a test names one."""
 
 import json
 import re
@@ -61,8 +61,8 @@ def call(name, **arguments):
 class Script:
     """Takes the engine's place: each prompt's episode has the given turns. One that ends in "…" is cut."""
 
-    def __init__(self, tokenizer, episodes):
-        self._tokenizer, self._episodes = tokenizer, episodes
+    def __init__(self, tokenizer, episodes, end):
+        self._tokenizer, self._episodes, self._end = tokenizer, episodes, end
 
     def generate(self, prompts, sampling, record_routes, responder):
         groups = []
@@ -72,7 +72,7 @@ class Script:
                 if isinstance(text, Exception):
                     raise text
                 is_cut = text.endswith("…")
-                turn = self._tokenizer.encode(text[:-1] if is_cut else text + "<|im_end|>", add_special_tokens=False)
+                turn = self._tokenizer.encode(text[:-1] if is_cut else text + self._end, add_special_tokens=False)
                 tokens += turn
                 responder.submit(
                     Turn(SequenceId(index, 0), turn, is_cut, 0 if is_cut else sampling.max_tokens - len(tokens))
@@ -93,9 +93,9 @@ class Run:
         self.inputs = read_inputs(config_of([*base.split(), *settings]))
         self.tokenizer = self.inputs.models["actor"].tokenizer
 
-    def play(self, *scripts, max_tokens=2000, row=0):
+    def play(self, *scripts, max_tokens=2000, row=0, end="<|im_end|>"):
         prompt = self.inputs.train[row].prompt
-        engine, sampling = Script(self.tokenizer, scripts), SamplingParams(1, max_tokens)
+        engine, sampling = Script(self.tokenizer, scripts, end), SamplingParams(1, max_tokens)
         rollout, self.episodes, self.metrics = self.inputs.episodes.play(
             engine, [prompt] * len(scripts), sampling, False
         )
@@ -167,6 +167,88 @@ def test_the_manuals_parser_and_environment_need_no_reward_function(model, files
     assert contents(episode, "tool") == ["4.0"] and "Hm." in run.tokenizer.decode(run.examples[0].group.responses[0])
     names = [schema["function"]["name"] for schema in run.examples[0].prompt.template_variables["tools"]]
     assert names == ["convert", "is_even"]
+
+
+ARGUMENTS = '{"amount": 84, "currency": "USD"}'
+GLM_ARGUMENTS = (
+    "<arg_key>amount</arg_key><arg_value>84</arg_value><arg_key>currency</arg_key><arg_value>USD</arg_value>"
+)
+# By template: the generation config's EOS list, and three turns as its models write them: a call, 7, and 42.
+FORMATS = {
+    "gptoss": (
+        ["<|return|>"],
+        f" to=functions.convert<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>",
+        "<|channel|>final<|message|>7<|return|>",
+        "<|channel|>final<|message|>42<|return|>",
+    ),
+    "glm4_7": (
+        ["<|user|>", "<|observation|>"],
+        f"</think><tool_call>convert{GLM_ARGUMENTS}</tool_call><|observation|>",
+        "</think>7<|user|>",
+        "42<|user|>",
+    ),
+    "kimi_k2": (
+        ["<|im_end|>"],
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.convert:5<|tool_call_argument_begin|>"
+        f"{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|><|im_end|>",
+        "7<|im_end|>",
+        "42<|im_end|>",
+    ),
+    "mistral_list": (
+        [],
+        f'[TOOL_CALLS][{{"name": "convert", "arguments": {ARGUMENTS}, "id": "abcDEF123"}}]<eos>',
+        "7<eos>",
+        "42<eos>",
+    ),
+    "olmo3_instruct": (
+        ["<|im_end|>"],
+        '<function_calls>convert(amount=84, currency="USD")</function_calls><|im_end|>',
+        "7<|im_end|>",
+        "42<eos>",
+    ),
+}
+
+
+def model_with(template, folder, eos=()):
+    tokenizer = templates.byte_tokenizer(templates.real_template(template))
+    save_model(folder, "llama", tokenizer=tokenizer, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.convert_tokens_to_ids(eos)}))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_episode_in_another_format_is_the_conversation_that_its_template_writes(name, files, tmp_path):
+    eos, *turns = FORMATS[name]
+    settings = f"rollout.tools={files}/tools.py", f"rollout.env={files}/trouble.py:Counter", "rollout.max_turns=3"
+    run = Run(model_with(name, tmp_path / "model", eos), tmp_path, *settings)
+    (episode,) = run.play(turns, end="")
+    assert contents(episode, "tool") == ["42.0"] and episode.turn_rewards == [0, 1, 2]
+    assert [text.removeprefix("</think>") for text in contents(episode, "assistant")] == ["", "7", "42"]
+
+    prompt, group = run.examples[0].prompt, run.examples[0].group
+    sampled = run.tokenizer.decode([*group.prompt, *group.responses[0]])
+    served = run.tokenizer.apply_chat_template(
+        [*prompt.content, *episode.messages[:-1]],
+        add_generation_prompt=True,
+        tokenize=False,
+        **prompt.template_variables,
+    )
+    # These rewrite history, which an episode never does: an earlier turn's end, its empty reasoning, the tools' place.
+    sampled = sampled.replace("7<|return|>", "7<|end|>").replace("<think></think>", "</think>")
+    sampled = re.sub(r"\[AVAILABLE_TOOLS\].*?\[/AVAILABLE_TOOLS\]", "", sampled, count=1)
+    assert sampled == served + turns[-1]
+
+
+def test_a_template_without_tools_says_so_and_plays_with_an_environment(files, tmp_path):
+    model = model_with("gemma3", tmp_path / "model", [])
+    with pytest.raises(UserError, match=r"cannot write the results of tools.*model\.chat_template.*rollout\.env"):
+        Run(model, tmp_path, f"rollout.tools={files}/tools.py", "reward.function=gsm8k")
+    run = Run(model, tmp_path, f"rollout.env={files}/trouble.py:Counter", "rollout.max_turns=2")
+    (episode,) = run.play(["7", "42"], end="<end_of_turn>")
+    group = run.examples[0].group
+    whole = run.tokenizer.apply_chat_template([{"role": "user", "content": "Go."}, *episode.messages], tokenize=False)
+    assert run.tokenizer.decode([*group.prompt, *group.responses[0]]) + "\n" == whole and whole.count("<bos>") == 1
 
 
 def test_a_tool_that_hangs_dies_or_floods_costs_that_one_call_and_not_the_environment(troubled):
@@ -256,7 +338,7 @@ def test_a_mistake_in_the_tools_is_reported_before_any_weights_are_read(model, t
     ("settings", "message"),
     [
         ("rollout.tools=tools.py:convert", "Name a Python file"),
-        ("rollout.tools=tools.py rollout.tool_parser=mistral", "Choose from: auto, hermes"),
+        ("rollout.tools=tools.py rollout.tool_parser=seed", "Choose from: auto, hermes"),
         ("rollout.tools=tools.py data.apply_chat_template=false", "need the chat template"),
         ("rollout.max_turns=3", "no episodes run"),
         ("rollout.env=a.py:A reward.manager=ranking rollout.n=2", "nothing to rank by"),

@@ -27,12 +27,42 @@ TOOL_TEMPLATE = (
     "{{ '<end>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<turn>assistant\\n' }}{% endif %}"
 )
 
+# Formats that TRL has no template of. These write what the makers' templates do, with the same demands on ids.
+_OWN_TEMPLATES = {
+    # Mistral 7B v0.3, NeMo and Mixtral 8x22B. The tools go before the user's last message, and the system text into it.
+    "mistral_list": (
+        "{% set rules = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' %}"
+        "{% set question = messages | selectattr('role', 'eq', 'user') | list | last %}"
+        "{% macro nine(id) %}{{ id if id | length == 9 else raise_exception('An id has 9 characters.') }}{% endmacro %}"
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}"
+        "{% if tools and m is sameas question %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
+        "[INST]{{ rules if loop.last }}{{ m.content }}[/INST]"
+        "{% elif m.tool_calls %}[TOOL_CALLS][{% for c in m.tool_calls %}"
+        "{{ dict(c.function, id=nine(c.id) | string) | tojson }}{{ ', ' if not loop.last }}{% endfor %}]{{ eos_token }}"
+        "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% elif m.role == 'tool' %}"
+        '[TOOL_RESULTS]{"content": {{ m.content }}, "call_id": "{{ nine(m.tool_call_id) }}"}[/TOOL_RESULTS]'
+        "{% endif %}{% endfor %}"
+    ),
+    # Kimi-K2. Only a call's id names its tool.
+    "kimi_k2": (
+        "{% set headers = {'user': '<|im_user|>', 'assistant': '<|im_assistant|>'} %}"
+        "{% if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif %}"
+        "{% for m in messages %}{{ headers.get(m.role, '<|im_system|>') + (m.name or m.role) }}<|im_middle|>"
+        "{% if m.role == 'tool' %}## Return of {{ m.tool_call_id }}{{ '\\n' }}{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ '<|tool_calls_section_begin|>' if loop.first }}<|tool_call_begin|>{{ c.id }}"
+        "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>"
+        "{{ '<|tool_calls_section_end|>' if loop.last }}{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"
+    ),
+}
+
+_MISTRAL_MARKS = re.compile(r"\[/?(?:INST|THINK|ARGS|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS)\]")
 _MARKS = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[^<>]+?\uff5c>|<(?:start|end)_of_turn>|<turn>|<end>")
 _MERGES = [("Ċ", "Ċ"), ("Ġ", "t"), ("Ġt", "h"), ("Ġ", "a")]  # so that tokens can span the end of a generation prompt
 
 
 def real_template(name):
-    return (FOLDER / f"{name}.jinja").read_text()
+    return _OWN_TEMPLATES.get(name) or (FOLDER / f"{name}.jinja").read_text()
 
 
 def byte_tokenizer(template):
@@ -42,7 +72,7 @@ def byte_tokenizer(template):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>")
-    tokenizer.add_tokens(sorted(set(_MARKS.findall(template))), special_tokens=True)
+    tokenizer.add_tokens(sorted({*_MARKS.findall(template), *_MISTRAL_MARKS.findall(template)}), special_tokens=True)
     tokenizer.chat_template = template
     return tokenizer
 

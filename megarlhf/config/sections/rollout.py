@@ -12,7 +12,8 @@ from megarlhf.errors import UserError
 if TYPE_CHECKING:
     from megarlhf.config.schema import Config
 
-TOOL_PARSERS = ("auto", "hermes", "qwen3_xml", "llama3_json")  # the built-in values of `rollout.tool_parser`
+# The built-in values of `rollout.tool_parser`.
+TOOL_PARSERS = ("auto", "hermes", "qwen3_xml", "llama3_json", "glm45", "kimi_k2", "mistral", "olmo3", "harmony")
 
 _SAMPLING_SETTINGS = ("tp", "ep", "top_k", "top_p", "stop", "gpu_memory_utilization", "max_num_seqs", "tools", "env")
 _EPISODE_SETTINGS = ("max_turns", "tool_parser", "tool_timeout", "max_tool_response_length", "max_concurrent_calls")
@@ -72,7 +73,8 @@ class RolloutConfig(Section):
     )
     tool_parser: str = setting(
         "auto",
-        "Format of tool calls: `hermes`, `qwen3_xml`, `llama3_json` or `file.py:name`. `auto` is the chat template's.",
+        "Format of tool calls: `hermes`, `qwen3_xml`, `llama3_json`, `glm45`, `kimi_k2`, `mistral`, `olmo3`, `harmony` "
+        "or `file.py:name`. `auto` is the chat template's.",
     )
     tool_timeout: float | None = setting(
         60.0, "Seconds that one call of a tool or an environment may take; null is no limit.", above=0

@@ -37,7 +37,14 @@ VERL_DEFAULTS = {f"{MULTI_TURN}.max_tool_response_length": 256, f"{MULTI_TURN}.f
 
 _AGENT_LOOP = f"{ROLLOUT}.agent.default_agent_loop"
 _VERL_PATHS = (FUNCTION_TOOL_PATH, f"{MULTI_TURN}.tool_config_path", f"{MULTI_TURN}.interaction_config_path")
-_PARSER_BY_FORMAT = {"hermes": "hermes", "qwen3_coder": "qwen3_xml", "llama3_json": "llama3_json"}
+_PARSER_BY_FORMAT = {
+    "hermes": "hermes",
+    "qwen3_coder": "qwen3_xml",
+    "llama3_json": "llama3_json",
+    "gpt-oss": "harmony",
+    "glm": "glm45",
+    "kimi": "kimi_k2",
+}
 _SEE_THE_MANUAL = "as docs/verl.md shows"
 _EVERY_ROW = "every row is an episode with all the tools, whatever its agent_name or extra_info.tool_selection"
 

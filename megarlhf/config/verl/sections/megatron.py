@@ -71,7 +71,8 @@ _KERNEL_FIELDS = """
 # The fields that MindSpeed adds, for Ascend NPUs.
 _ASCEND_FIELDS = """
     use_flash_attn use_fused_rotary_pos_emb use_fused_swiglu use_fused_rmsnorm context_parallel_algo swap_optimizer
-    use_fused_ring_attention_update use_ascend_mc2 use_distributed_optimizer
+    use_fused_ring_attention_update use_ascend_mc2 use_distributed_optimizer use_triton_gdn use_ascend_gdn
+    use_naive_l2norm
 """
 _INFERENCE_FIELDS = """
     flash_decode inference_rng_tracker inference_sampling_seed use_inference_optimized_layers
@@ -84,10 +85,15 @@ _LOW_PRECISION_FIELDS = """
 """
 # Flags that are off in every model that we support.
 _ARCHITECTURE_FLAGS = """
-    fp32_residual_connection apply_residual_connection_post_layernorm layernorm_zero_centered_gamma qk_l2_norm qk_clip
-    attention_output_gate moe_apply_probs_on_input moe_router_force_load_balancing experimental_attention_variant
-    no_rope_freq activation_func_clamp_value glu_linear_offset moe_latent_size is_hybrid_model
+    fp32_residual_connection apply_residual_connection_post_layernorm qk_l2_norm qk_clip moe_apply_probs_on_input
+    moe_router_force_load_balancing no_rope_freq moe_latent_size is_hybrid_model
 """
+# Flags that some families have on. A recipe does not say whether it describes its model with one, or changes it.
+_FAMILY_FLAGS = """
+    layernorm_zero_centered_gamma attention_output_gate experimental_attention_variant activation_func_clamp_value
+    glu_linear_offset
+"""
+_FROM_THE_CONFIG = "the model's config.json decides that; remove the key if it only describes the model"
 _DDP_TUNING = """
     overlap_grad_reduce overlap_param_gather align_param_gather use_distributed_optimizer bucket_size
     num_distributed_optimizer_instances pad_buckets_for_high_nccl_busbw reduce_scatter_with_fp32_accumulation
@@ -168,7 +174,8 @@ def _transformer_config(section: str, role: str) -> TableEntries:
     yield f"{section}: moe_enable_routing_replay", accepts_only(False, otherwise="set router_replay.mode=R3 instead")
     yield f"{section}: mtp_num_layers", unsupported("multi-token prediction")
     yield f"{section}: mtp_loss_scaling_factor mtp_standalone", needs_feature("multi-token prediction")
-    yield f"{section}: softmax_type", unsupported("other softmax", "vanilla")
+    yield f"{section}: softmax_type", accepts_only(False, "vanilla", otherwise=_FROM_THE_CONFIG, passes="it is off")
+    yield f"{section}: {_FAMILY_FLAGS}", accepts_only(False, otherwise=_FROM_THE_CONFIG, passes="it is off")
     yield f"{section}: qk_clip_alpha qk_clip_threshold", needs_feature("qk_clip")
     yield f"{section}: {_ARCHITECTURE_FLAGS}", unsupported("such change to a model")
     yield f"{section}: *", refused(f"it may change the model; {FROM_THE_FOLDER}")

@@ -48,7 +48,8 @@ _ENGINE_TUNING = """
     enable_expert_parallel ep_size dp_size moe_dense_tp_size enable_dp_attention enable_dp_lm_head
     decode_context_parallel_size mm_encoder_tp_mode disable_mm_preprocessor_cache mm_processor_cache_gb
     limit_mm_per_prompt.* enable_sleep_mode enable_memory_saver watchdog_timeout num_gpu_blocks_override
-    max_logprobs batch_wait_timeout_iters batch_wait_max_tokens_ratio moe_config.backend
+    max_logprobs batch_wait_timeout_iters batch_wait_max_tokens_ratio moe_config.backend gdn_prefill_backend
+    mamba_scheduler_strategy mamba_cache_mode mamba_block_size enable_prefix_mm_cache
 """
 
 
