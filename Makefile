@@ -6,9 +6,10 @@ BENCHMARK ?= ppo_step
 VENV ?= .venv
 BIN := $(VENV)/bin
 TE_FOLDER ?= $(VENV)/transformer-engine-2.21
+FLA_FOLDER ?= $(VENV)/fla-0.6.2
 PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-slow test-gpu test-gpu-quick-start test-te test-all test-slurm test-latest lint benchmark benchmark-gpu
+.PHONY: setup demo test test-slow test-gpu test-gpu-quick-start test-te test-fla test-all test-slurm test-latest lint benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -65,6 +66,16 @@ $(TE_FOLDER)/.installed: | setup
 test-te: $(TE_FOLDER)/.installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(TE_FOLDER)) $(BIN)/python -m tests.simulated_gpu \
 		$(BIN)/pytest -m gpu -rs tests/gpu/test_transformer_engine.py $(ARGS)
+
+# It stays out of site-packages, where Transformers would take it up for its own delta nets.
+$(FLA_FOLDER)/.installed: | setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(FLA_FOLDER) fla-core==0.6.2 einops==0.8.2
+	touch $@
+
+# flash-linear-attention's own kernels on a CPU, under Triton's interpreter.
+test-fla: $(FLA_FOLDER)/.installed
+	TRITON_INTERPRET=1 PYTHONPATH=$(abspath $(FLA_FOLDER)) \
+		$(BIN)/pytest -rs tests/models/test_delta_net.py::TestFlashLinearAttention $(ARGS)
 
 test-all:
 	$(MAKE) test

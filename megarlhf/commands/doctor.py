@@ -39,7 +39,7 @@ from megarlhf.run.watchdog import Watchdog
 PLAIN = KernelConfig(**dict.fromkeys(asdict(KernelConfig()), False))  # every fast path is off
 
 _TIMEOUT_SECONDS = 600
-_PACKAGES = ("megarlhf", "torch", "megatron-core", "transformers", "triton", "transformer-engine", "apex")
+_PACKAGES = ("megarlhf", "torch", "megatron-core", "transformers", "triton", "transformer-engine", "apex", "fla-core")
 _DENSE_CONFIG = {
     "model_type": "qwen2",
     "hidden_size": 128,
@@ -67,6 +67,41 @@ _MOE_CONFIG = _DENSE_CONFIG | {
     "qk_rope_head_dim": 16,
     "v_head_dim": 32,
 }
+_DELTA_NET_CONFIG = _DENSE_CONFIG | {  # its attention has an output gate, and rotates a part of each head
+    "model_type": "qwen3_5_text",
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+_WINDOW = {"head_dim": 32, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 19}
+_SINKS_CONFIG = {
+    **_DENSE_CONFIG,
+    **_WINDOW,
+    "model_type": "gpt_oss",
+    "intermediate_size": 64,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 2,
+}
+_SOFT_CAPS_CONFIG = {
+    **_DENSE_CONFIG,
+    **_WINDOW,
+    "model_type": "gemma2",
+    "query_pre_attn_scalar": 32,
+    "attn_logit_softcapping": 2.0,  # low enough to matter
+    "final_logit_softcapping": 3.0,
+}
+_CONFIGS = {
+    "dense": _DENSE_CONFIG,
+    "experts and latent attention": _MOE_CONFIG,
+    "a delta net": _DELTA_NET_CONFIG,
+    "a window and sinks": _SINKS_CONFIG,
+    "a window and soft caps": _SOFT_CAPS_CONFIG,
+}
+# The fast paths that the dense model does not take, and a model that does.
+_MODEL_FOR_PATH = {"grouped_experts": "experts and latent attention", "flash_linear_attention": "a delta net"}
 _TWO_RANK_LAYOUTS = {
     "tp=2 pp=1": Layout(tp=2),
     "tp=1 pp=2": Layout(pp=2),
@@ -132,9 +167,8 @@ def doctor(dtype_name: str) -> bool:
 
     passed = [_run_check("collectives", _check_collectives)]
     with tempfile.TemporaryDirectory() as folder:
-        dense = _random_model(Path(folder), _DENSE_CONFIG)
-        moe = _random_model(Path(folder), _MOE_CONFIG)
-        for name, case in _list_cases(dense, moe).items():
+        models = {name: _random_model(Path(folder), config) for name, config in _CONFIGS.items()}
+        for name, case in _list_cases(models).items():
             passed.append(_run_check(name, partial(check_case, case)))
     if all(passed):
         _print_on_rank_zero("All is well.")
@@ -143,17 +177,18 @@ def doctor(dtype_name: str) -> bool:
     return all(passed)
 
 
-def _list_cases(dense: Pretrained, moe: Pretrained) -> dict[str, _Case]:
-    """Return the cases by name: each fast path alone, all of them together, and all of them at each layout."""
-    cases = {"plain paths": _Case(dense, PLAIN)}
+def _list_cases(models: dict[str, Pretrained]) -> dict[str, _Case]:
+    """Return the cases by name: each fast path alone, and all of them together, in each model and at each layout."""
+    cases = {"plain paths": _Case(models["dense"], PLAIN)}
     for name, is_available in asdict(kernels()).items():
         if is_available:
-            cases[name] = _Case(moe if name == "grouped_experts" else dense, replace(PLAIN, **{name: True}))
-    cases["all that are on"] = _Case(dense, kernels())
-    cases["the same with experts and latent attention"] = _Case(moe, kernels())
+            cases[name] = _Case(models[_MODEL_FOR_PATH.get(name, "dense")], replace(PLAIN, **{name: True}))
+    for name, model in models.items():
+        cases["all that are on" if name == "dense" else f"the same with {name}"] = _Case(model, kernels())
     if world().size % 2 == 0:
         for name, layout in _TWO_RANK_LAYOUTS.items():
-            cases[f"the same at {name}"] = _Case(moe if layout.ep > 1 else dense, kernels(), layout)
+            model = models["experts and latent attention" if layout.ep > 1 else "dense"]
+            cases[f"the same at {name}"] = _Case(model, kernels(), layout)
     return cases
 
 

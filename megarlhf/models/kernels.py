@@ -17,10 +17,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, wraps
+from importlib import metadata
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
 import torch
+from packaging.version import Version
 
 from megarlhf.config.sections.kernels import KernelConfig
 from megarlhf.errors import UserError
@@ -35,7 +37,9 @@ Result = TypeVar("Result")
 
 _AMPERE = (8, 0)  # its compute capability
 _RECOMPILE_LIMIT = 64
-_PATHS_OF_ONE_KIND = {"grouped_experts": "an MoE model"}  # and what has such layers
+_OLDEST_FLA = Version("0.6.2")  # earlier releases ignore keyword arguments that they do not know
+# The paths that only one kind of layer takes, and what has such layers.
+_PATHS_OF_ONE_KIND = {"grouped_experts": "an MoE model", "flash_linear_attention": "a model with gated delta nets"}
 _chosen_stack: list[KernelConfig] = []
 
 
@@ -133,6 +137,11 @@ def uses_grouped_experts(dtype: torch.dtype, hidden_size: int, ffn_hidden_size: 
     return is_on("grouped_experts", dtype) and not unmet_by_expert_sizes(hidden_size, ffn_hidden_size)
 
 
+def uses_flash_linear_attention(dtype: torch.dtype, key_dim: int, value_dim: int) -> bool:
+    """Return whether a gated delta net with heads of these sizes runs on flash-linear-attention's kernels."""
+    return is_on("flash_linear_attention", dtype) and not unmet_by_delta_net_heads(key_dim, value_dim)
+
+
 def uses_overlap_grad_reduce(layout: Layout, num_ranks: int) -> bool:
     """Return whether a role on `num_ranks` ranks reduces its gradients during backward."""
     return bool(kernels().overlap_grad_reduce) and not _unmet_by_layout("overlap_grad_reduce", layout, num_ranks)
@@ -159,16 +168,25 @@ def _unmet_by_machine(name: str) -> Unmet | None:
     if device_type != "cuda":
         return None if name == "paged_attention" else Unmet("a GPU")  # on CPU, it runs as sparse products
 
-    needs_ampere = name in ("flash_attention", "paged_attention", "grouped_experts")
+    needs_ampere = name in ("flash_attention", "paged_attention", "grouped_experts", "flash_linear_attention")
     if needs_ampere and torch.cuda.get_device_capability() < _AMPERE:
         return Unmet("an Ampere GPU or a later one")
-    if name in ("compile", "paged_attention"):
+    if name in ("compile", "paged_attention", "flash_linear_attention"):
         has_compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
         if not (find_spec("triton") and has_compiler):
             return Unmet("Triton, and a C compiler for its launchers", "Install them")
     if name == "transformer_engine" and not _has_transformer_engine():
         return Unmet("the extra `te`", "Install it")
+    if name == "flash_linear_attention":
+        version = _flash_linear_attention_version()
+        if version is None or version < _OLDEST_FLA:
+            return Unmet(f"the extra `fla`, which is fla-core {_OLDEST_FLA} or later", "Install it")
     return None
+
+
+def _flash_linear_attention_version() -> Version | None:
+    """Return the version of that project's kernels, without the seconds that importing them takes."""
+    return next((Version(found.version) for found in metadata.distributions(name="fla-core")), None)
 
 
 def _has_transformer_engine() -> bool:
@@ -180,6 +198,8 @@ def _has_transformer_engine() -> bool:
 def _unmet_by_dtype(name: str, dtype: torch.dtype) -> Unmet | None:
     if name in ("flash_attention", "grouped_experts") and dtype != torch.bfloat16:
         return Unmet("bfloat16", "Set model.dtype=bfloat16")
+    if name == "flash_linear_attention" and dtype != torch.bfloat16:
+        return Unmet("bfloat16, since it rounds float32 to TF32", "Set model.dtype=bfloat16")
     if name == "onednn" and dtype != torch.float32:
         return Unmet("float32", "Set model.dtype=float32")
     # PyTorch has its sparse products in no shorter type.
@@ -206,6 +226,14 @@ def unmet_by_head_size(head_dim: int) -> Unmet | None:
     """Return why flash attention cannot take heads of this size, or None if it can."""
     if head_dim % 8 or head_dim > 256:
         return Unmet(f"a head size that is a multiple of 8 and at most 256, and the model's is {head_dim}")
+    return None
+
+
+def unmet_by_delta_net_heads(key_dim: int, value_dim: int) -> Unmet | None:
+    """Return why flash-linear-attention cannot take heads of these sizes, or None if it can."""
+    # Its source reports that Triton compiles such kernels wrongly for odd sizes in 16 bits.
+    if key_dim > 256 or key_dim % 2 or value_dim % 2:
+        return Unmet(f"heads of even sizes with keys of at most 256, and the model's are {key_dim} x {value_dim}")
     return None
 
 

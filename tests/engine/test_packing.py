@@ -9,7 +9,7 @@ from megarlhf.engine.packing import Packer
 from megarlhf.models.layers.flash_attention import VarlenAttention
 from megarlhf.models.layers.segments import Segment
 from megarlhf.models.layers.tiled_attention import TiledAttention
-from tests.support.attention import SEGMENTS, heads, kept_for_backward, plain_attention
+from tests.support.attention import FEATURES, SEGMENTS, assert_equals_formula, heads, kept_for_backward
 
 
 def random_groups(draw, count, start=()):
@@ -100,12 +100,14 @@ def test_a_sequence_over_the_budget_is_refused():
         Packer(Layout(), 1, 10).micro_batches([Group([1], [[2]]), Group([1] * 6, [[2] * 6])], 0)
 
 
-def test_tiled_attention_equals_the_formula_across_tiles():
-    inputs = heads("cpu", torch.float64)
-    mixed, expected = TiledAttention(SEGMENTS, torch.device("cpu"))(0, *inputs), plain_attention(*inputs)
-    torch.testing.assert_close(mixed, expected)
-    gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (mixed, expected)]
-    torch.testing.assert_close(*gradients)
+@pytest.mark.parametrize("features", FEATURES, ids=str)
+def test_tiled_attention_equals_the_formula_across_tiles(features):
+    assert_equals_formula(TiledAttention, "cpu", torch.float64, 1e-10, **features)
+
+
+def test_a_window_bounds_the_keys_that_a_tile_reads():
+    tiles = TiledAttention([Segment(2000), Segment(500, range(2000))], torch.device("cpu"), window=10).tiles
+    assert max(len(tile.gather(torch.arange(2500))) for tile in tiles) == 96 + 9
 
 
 def test_tiled_attention_keeps_no_mask_and_no_copy_of_keys_for_backward():
@@ -123,8 +125,9 @@ def test_flash_attention_reads_a_prompts_keys_once_for_all_its_later_responses()
     assert (call.sequences.cu_seqlens_q.tolist(), call.sequences.cu_seqlens_k.tolist()) == ([0, 5], [0, 3])
 
 
-def test_pytorchs_varlen_operator_accepts_our_call_forward_and_backward():
+@pytest.mark.parametrize("window", [None, 5])
+def test_pytorchs_varlen_operator_accepts_our_call_forward_and_backward(window):
     """On the meta device: this checks arguments and shapes, and runs no kernel."""
     inputs = heads("meta", torch.bfloat16)
-    mixed = VarlenAttention(SEGMENTS, torch.device("meta"))(0, *inputs)
+    mixed = VarlenAttention(SEGMENTS, torch.device("meta"), window)(0, *inputs)
     assert [grad.shape for grad in torch.autograd.grad(mixed.sum(), inputs)] == [tensor.shape for tensor in inputs]

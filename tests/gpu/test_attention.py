@@ -6,26 +6,25 @@ import torch
 from megarlhf.models.layers.flash_attention import VarlenAttention
 from megarlhf.models.layers.tiled_attention import TiledAttention
 from tests.support import gpu, paged
-from tests.support.attention import SEGMENTS, heads, kept_for_backward, plain_attention
+from tests.support.attention import FEATURES, assert_equals_formula, kept_for_backward
 
 pytestmark = gpu.MARKS
 
 
-@pytest.mark.parametrize(
-    ("attention", "dtype", "tolerance"),
-    [(VarlenAttention, torch.bfloat16, 0.06), (TiledAttention, torch.float32, 1e-4)],
-)
-def test_attention_equals_the_formula(attention, dtype, tolerance):
-    inputs = heads("cuda", dtype)
-    mixed, expected = attention(SEGMENTS, torch.device("cuda"))(0, *inputs).double(), plain_attention(*inputs)
-    torch.testing.assert_close(mixed, expected, atol=tolerance, rtol=0)
-    gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in (mixed, expected)]
-    torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)
+@pytest.mark.parametrize("features", [features for features in FEATURES if "softcap" not in features], ids=str)
+def test_flash_attention_equals_the_formula(features):
+    assert_equals_formula(VarlenAttention, "cuda", torch.bfloat16, 0.06, **features)
+
+
+@pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]], ids=str)
+def test_tiled_attention_equals_the_formula(features):
+    assert_equals_formula(TiledAttention, "cuda", torch.float32, 1e-4, **features)
 
 
 @pytest.mark.parametrize("attention", [VarlenAttention, TiledAttention])
-def test_backward_keeps_no_copy_of_a_prompts_keys(attention):
-    kept, inputs_and_output = kept_for_backward(attention, "cuda", torch.bfloat16)
+@pytest.mark.parametrize("window", [None, 155])
+def test_backward_keeps_no_copy_of_a_prompts_keys(attention, window):
+    kept, inputs_and_output = kept_for_backward(attention, "cuda", torch.bfloat16, window)
     assert kept <= 1.1 * inputs_and_output
 
 

@@ -6,6 +6,7 @@ from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 
 from megarlhf.models.layers import flash_attention, lm_head, rotary
 from megarlhf.models.layers.activations import ClampedSwiGLU, activate, geglu, swiglu
+from megarlhf.models.layers.attention_options import AttentionOptions
 from megarlhf.rollout import paged_attention, sampling
 from megarlhf.rollout.scheduler import BLOCK_SIZE
 from tests.support import gpu
@@ -35,11 +36,13 @@ def backward(output):
 def call_rotate(tokens):
     query = activations(tokens, HEADS, HEAD_DIM).requires_grad_()
     backward(rotary.rotate(query, empty(tokens, 1, HEAD_DIM), empty(tokens, 1, HEAD_DIM)))
+    backward(rotary.rotate(query, empty(tokens, 1, HEAD_DIM // 4), empty(tokens, 1, HEAD_DIM // 4)))  # partial rotary
 
 
 def call_merge_attention(tokens):
     outputs = activations(tokens, HEADS, HEAD_DIM), activations(tokens, HEADS, HEAD_DIM)
     flash_attention.merge_attention(outputs[0], empty(HEADS, tokens), outputs[1], empty(HEADS, tokens))
+    flash_attention.merge_attention(outputs[0], empty(HEADS, tokens), activations(), empty(HEADS, 1))  # with sinks
 
 
 def call_activate(tokens):
@@ -57,6 +60,7 @@ def call_statistics(tokens):
     products, targets = activations(tokens, HEAD_ROWS)[:, :VOCAB], empty(tokens, 1, dtype=torch.long)
     lm_head._softmax_statistics(products, targets, temperature=0.7, entropy=True)
     lm_head._softmax_statistics(products, targets, temperature=1.0, entropy=False)
+    lm_head._softmax_statistics(products, targets, temperature=0.7, entropy=True, softcap=30.0)
 
 
 def call_gradient(tokens):
@@ -64,6 +68,7 @@ def call_gradient(tokens):
     products, targets = activations(tokens, HEAD_ROWS), empty(tokens, 1, dtype=torch.long)
     lm_head._logits_gradient(products, 0.7, log_total, targets, by_log_prob, mine, entropy=(entropies, by_entropy))
     lm_head._logits_gradient(products, 1.0, log_total, targets, by_log_prob, mine, entropy=None)
+    lm_head._logits_gradient(products, 0.7, log_total, targets, by_log_prob, mine, (entropies, by_entropy), 30.0)
 
 
 def call_perturb(tokens):
@@ -93,6 +98,13 @@ PAGED_SHAPES = {
     "Qwen3-30B-A3B at tp=4": (8, 1, 128, 0),
     "DeepSeek-V3": (128, 1, 576, 64),
     "Kimi-K2 at tp=8": (8, 1, 576, 64),
+    "Qwen3.5-9B": (16, 4, 256, 0),
+}
+# A layer's query heads, its KV heads, their width, its window, and its soft cap.
+RING_SHAPES = {
+    "gpt-oss": (64, 8, 64, 128, None),
+    "Gemma-2-9B": (16, 8, 256, 4096, 50.0),
+    "a window that is no power of two": (32, 8, 128, 2047, 50.0),
 }
 
 
@@ -138,6 +150,17 @@ def test_the_paged_kernel_compiles(cubins, model, dtype):
         query = empty(rows, query_heads, width, dtype=store.dtype)
         prefilled, fed, table = (empty(*shape, dtype=torch.long) for shape in ([rows], [rows], [rows, 65]))
         paged_attention.paged_attention(query, store, prefilled, fed, table, keys_only)
+    assert_fit_an_h100(cubins)
+
+
+@pytest.mark.parametrize("model", RING_SHAPES)
+def test_the_paged_kernel_compiles_for_a_ring(cubins, model):
+    query_heads, kv_heads, width, window, softcap = RING_SHAPES[model]
+    store = activations(2, kv_heads, 2, window, width)
+    for rows in (16, 512):
+        prefilled, fed, table = (empty(*shape, dtype=torch.long) for shape in ([rows], [rows], [rows, 1]))
+        query, options = activations(rows, query_heads, width), AttentionOptions(window, softcap)
+        paged_attention.paged_attention(query, store, prefilled, fed, table, options=options)
     assert_fit_an_h100(cubins)
 
 

@@ -9,18 +9,21 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.version import Version
 
 from megarlhf import Layout, UserError
 from megarlhf.config.sections.kernels import KernelConfig
 from megarlhf.models import kernels
 from megarlhf.models.architecture import Architecture, Layer
 from megarlhf.models.kinds.attention import Attention
+from megarlhf.models.kinds.delta_net import GatedDeltaNet
 from megarlhf.models.kinds.experts import Experts
 from megarlhf.models.kinds.latent_attention import LatentAttention
 from megarlhf.models.kinds.mlp import MLP
 from megarlhf.models.kinds.norm import RMSNorm
 from megarlhf.models.layers.rotary import Rope
 from tests.support import cases
+from tests.support.delta_net import make_kind
 
 NORM = RMSNorm(eps=1e-6)
 ROPE = Rope(frequencies=(1.0, 0.1))
@@ -45,6 +48,7 @@ LATENT_SIZES = {"kv_lora_rank": 16, "q_lora_rank": None, "qk_nope_head_dim": 8, 
 MLA = model_with(
     self_attention=LatentAttention(num_heads=4, rope=ROPE, rope_interleave=True, softmax_scale=0.25, **LATENT_SIZES)
 )
+DELTA_NET = model_with(self_attention=make_kind(key_dim=256, value_dim=512))
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Setup:
     has_triton: bool = True
     has_compiler: bool = True
     has_te: bool = True
+    fla_version: str | None = "0.6.2"
     has_onednn: bool = True
     tf32_override: str = "1"
     dtype: torch.dtype = torch.bfloat16
@@ -70,6 +75,8 @@ class Setup:
         monkeypatch.setattr(kernels, "find_spec", lambda name: self.has_triton)
         monkeypatch.setattr(kernels, "shutil", SimpleNamespace(which=lambda name: self.has_compiler))
         monkeypatch.setattr(kernels, "_has_transformer_engine", lambda: self.has_te)
+        fla_version = self.fla_version and Version(self.fla_version)
+        monkeypatch.setattr(kernels, "_flash_linear_attention_version", lambda: fla_version)
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: self.has_onednn)
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", self.tf32_override)
 
@@ -81,6 +88,7 @@ class Setup:
         """Return the answer that the code which has this path gets."""
         dtype = self.dtype
         moe = self.model.moe
+        mixer = self.model.layers[1].self_attention
         with kernels.using_kernels(
             kernels.choose_kernels(KernelConfig(**{"grouped_experts": self.grouped_experts, name: setting}))
         ):
@@ -97,6 +105,8 @@ class Setup:
                 "transformer_engine": kernels.uses_transformer_engine(dtype, self.model),
                 "overlap_grad_reduce": kernels.uses_overlap_grad_reduce(self.layout, self.num_ranks),
                 "onednn": kernels.is_on("onednn", dtype),
+                "flash_linear_attention": isinstance(mixer, GatedDeltaNet)
+                and kernels.uses_flash_linear_attention(dtype, mixer.key_dim, mixer.value_dim),
             }
         return bool(answers[name])
 
@@ -124,6 +134,10 @@ RUNS = [
     ("overlap_grad_reduce", FP32),
     ("overlap_grad_reduce", Setup(layout=Layout(cp=2))),
     ("onednn", CPU),
+    ("flash_linear_attention", Setup(model=DELTA_NET)),
+    ("flash_linear_attention", Setup(model=DELTA_NET, capability=(8, 0), fla_version="0.10.0")),
+    ("flash_attention", Setup(model=DELTA_NET)),
+    ("cuda_graphs", Setup(model=DELTA_NET, fla_version=None)),
 ]
 REFUSED = [  # the path, where it cannot run, and the message from "needs" on
     ("flash_attention", CPU_BF16, "a GPU. Leave it out."),
@@ -167,6 +181,18 @@ REFUSED = [  # the path, where it cannot run, and the message from "needs" on
     ("onednn", FP32, "CPU ranks with oneDNN"),
     ("onednn", replace(CPU, has_onednn=False), "CPU ranks with oneDNN"),
     ("onednn", CPU_BF16, "float32. Set model.dtype=float32, or leave kernels.onednn out."),
+    ("flash_linear_attention", replace(CPU_BF16, model=DELTA_NET), "a GPU"),
+    ("flash_linear_attention", replace(TURING, model=DELTA_NET), "an Ampere GPU"),
+    ("flash_linear_attention", Setup(model=DELTA_NET, has_compiler=False), "Triton, and a C compiler"),
+    ("flash_linear_attention", Setup(model=DELTA_NET, fla_version=None), "the extra `fla`"),
+    ("flash_linear_attention", Setup(model=DELTA_NET, fla_version="0.5.2"), "the extra `fla`, which is fla-core 0.6.2"),
+    ("flash_linear_attention", replace(FP32, model=DELTA_NET), "bfloat16, since it rounds float32 to TF32"),
+    ("flash_linear_attention", Setup(), "a model with gated delta nets"),
+    *(
+        ("flash_linear_attention", Setup(model=model_with(self_attention=make_kind(*sizes))), "heads of even sizes")
+        for sizes in [(258, 4), (7, 4), (6, 5)]
+    ),
+    ("transformer_engine", Setup(model=DELTA_NET), "a model of plain attention and dense MLPs, and this one has Gated"),
 ]
 
 

@@ -25,13 +25,17 @@ from megarlhf.rollout.decode_state import DecodeState
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.weights.weight_map import canonical_name
-from tests.support import cases, checks, oracle, paged
+from tests.support import cases, checks, oracle, paged, specimens
 from tests.support.launch import ROOT, torchrun
 from tests.support.product_kernels import FUSED, find_kernels, kernel_name
 
 pytestmark = pytest.mark.slow
 
 PROMPTS = [group.prompt for group in oracle.GROUPS] + [[9]]
+OTHER_MODELS = [  # the doctor's checks of them
+    f"the same with {kinds}"
+    for kinds in ("experts and latent attention", "a delta net", "a window and sinks", "a window and soft caps")
+]
 
 
 def generate(actor, settings, running=1024):
@@ -40,25 +44,27 @@ def generate(actor, settings, running=1024):
 
 @pytest.mark.parametrize("case", paged.CASES)
 def test_the_sparse_products_equal_the_formula(case):
-    def attention(query, store, prefilled, num_generated, table):
-        slots = (table[:, :, None] * 16 + torch.arange(16)).flatten(1)
-        visible = DecodeState(None, prefilled, num_generated, table, None, None).visible()
-        attend = SparseAttention(slots, visible, query.shape[1], store.shape[1], store.shape[2] * 16)
+    def attention(query, store, prefilled, num_generated, table, keys_only, options):
+        page = store.shape[3]
+        slots = (table[:, :, None] * page + torch.arange(page)).flatten(1)
+        visible = DecodeState(None, prefilled, num_generated, table, None, None, page).visible()
+        attend = SparseAttention(slots, visible, query.shape[1], store.shape[1], store.shape[2] * page)
         pattern = attend._pattern
         torch.sparse_csr_tensor(
             pattern.crow_indices(), pattern.col_indices(), pattern.values(), pattern.shape, check_invariants=True
         )
-        attend(query + 1, store)  # a layer leaves nothing behind for the next
-        return attend(query, store)
+        attend(query + 1, store, options)  # a layer leaves nothing behind for the next
+        return attend(query, store, options)
 
     paged.check(case, "cpu", torch.float32, 1e-5, attention)
 
 
-def test_the_paged_kernel_equals_the_formula_under_tritons_interpreter(zoo):
+def test_the_paged_kernel_equals_the_formula_under_tritons_interpreter(zoo, tmp_path):
     """Triton reads the variable when it is imported, so this takes a process of its own."""
-    command = [sys.executable, "-m", "tests.support.paged", zoo / "qwen2", zoo / "deepseek"]
+    (gemma,) = (specimen for specimen in specimens.TEXT_SPECIMENS if specimen.model_type == "gemma2")
+    command = [sys.executable, "-m", "tests.support.paged", zoo / "qwen2", zoo / "deepseek", gemma.save(tmp_path)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.stdout.split() == ["passed"] * (len(paged.CASES) + len(paged.LATENT_CASES) + 2), done.stderr
+    assert done.stdout.split() == ["passed"] * (len(paged.CASES) + len(paged.LATENT_CASES) + 3), done.stderr
 
 
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 163 * 1024), (90, 227 * 1024)])
@@ -120,7 +126,7 @@ def test_a_burst_reads_nothing_back_and_repeats_the_same_calls_on_the_same_buffe
     def decode(self, state):
         start = len(calls)
         hidden = plain_decode(self, state)
-        steps.append((calls[start:], [tensor.data_ptr() for tensor in state]))
+        steps.append((calls[start:], [tensor.data_ptr() for tensor in state if torch.is_tensor(tensor)]))
         return hidden
 
     run = decoder.Decoder.run_burst
@@ -205,9 +211,9 @@ def test_the_weight_map_knows_transformer_engines_names(zoo):
 def test_the_doctor_passes_two_ranks():
     status, output = torchrun(2, ROOT / "megarlhf/__main__.py", "doctor")
     assert status == 0 and f"torch {torch.__version__}" in output and "kernels.compile: off; it needs a GPU" in output
-    assert re.findall(r"^ok +(.*?):", output, re.M)[-6:] == [
+    assert re.findall(r"^ok +(.*?):", output, re.M)[-9:] == [
         "all that are on",
-        "the same with experts and latent attention",
+        *OTHER_MODELS,
         *(f"the same at {name}" for name in ("tp=2 pp=1", "tp=1 pp=2", "ep=2", "cp=2 with fsdp2")),
     ]
 
@@ -215,14 +221,14 @@ def test_the_doctor_passes_two_ranks():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_doctor_finds_a_path_that_is_a_little_wrong(monkeypatch, capsys, dtype):
     def forgetful(self, state):  # it does not see a response's newest token
-        return self._gathered_attention(state._replace(num_generated=state.num_generated - 1))
+        return self._gathered_attention(state._replace(num_generated=(state.num_generated - 1).clamp(min=0)))
 
     monkeypatch.setattr(decoder.ModelRunner, "_paged_attention", forgetful)
     monkeypatch.setattr(kernels, "_unmet_by_dtype", lambda name, dtype: None)  # on CPU, bf16 would not take that path
     with using_kernels(replace(doctor.PLAIN, paged_attention=True, cuda_graphs=True)):
         assert not doctor.doctor(dtype)
     failed = re.findall(r"^FAILED (.*?): log-probs differ", capsys.readouterr().out, re.M)
-    assert failed == ["paged_attention", "all that are on", "the same with experts and latent attention"]
+    assert failed == ["paged_attention", "all that are on", *OTHER_MODELS]
 
 
 def test_prompts_that_begin_alike_learn_as_in_transformers(zoo):

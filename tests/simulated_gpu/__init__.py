@@ -12,6 +12,7 @@ cubins.py            the rest of it, for the tests that ask: Inductor and Triton
 nccl.py              NCCL, as gloo with NCCL's restrictions
 collective_order.py  replays the ranks' collectives under NCCL's blocking, ordered rules
 transformer_engine/  twins of Transformer Engine's kernels, for when its Python is on the path
+flash_linear_attention.py  a twin of that package, for the tests that ask
 """
 
 import os

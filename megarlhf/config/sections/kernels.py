@@ -26,6 +26,9 @@ class KernelConfig(Section):
     onednn: bool | None = setting(
         None, "On CPU, multiply matrices with oneDNN where it is faster, and decode from packed weights."
     )
+    flash_linear_attention: bool | None = setting(
+        None, "Run gated delta nets on the kernels of flash-linear-attention (the extra `fla`), in bfloat16."
+    )
 
     def unused(self, config: "Config", key: str) -> Iterator[Unused]:
         if not config.generates:

@@ -15,14 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megarlhf.errors import UserError
+from megarlhf.models.kernels import Unmet, unmet_by_delta_net_heads, uses_flash_linear_attention
 from megarlhf.models.kinds.cache_spec import StateSpec, StateTensor
 from megarlhf.models.kinds.kind import ActivationBytes, LayerKind, PassSizes
 from megarlhf.models.kinds.norm import RMSNorm
 from megarlhf.models.layers.causal_conv import causal_conv, causal_conv_step
 from megarlhf.models.layers.delta_rule import CHUNK_SIZE, DeltaInputs, delta_rule, delta_rule_step
+from megarlhf.models.layers.flash_linear_attention import flash_delta_rule, flash_delta_rule_step
 from megarlhf.models.layers.layer_inputs import LayerInputs
 from megarlhf.models.layers.module_builder import ModuleBuilder
-from megarlhf.models.layers.recurrence import Recurrence, Runs, Tensors
+from megarlhf.models.layers.recurrence import Recurrence, Runs, Tensors, at_least_fp32
 from megarlhf.parallel.layout import ceil_div
 from megarlhf.weights.param_spec import ParamSpec
 from megarlhf.weights.spec_builder import SpecBuilder
@@ -112,6 +114,15 @@ class GatedDeltaNet(LayerKind):
     def mixing_macs(self, length: int) -> int:
         return 3 * self.num_value_heads * self.key_dim * self.value_dim * length  # read by key, write, read by query
 
+    def unmet_need(self, fast_path: str, dtype: torch.dtype, hidden_size: int) -> Unmet | None:
+        if fast_path == "flash_linear_attention":
+            return unmet_by_delta_net_heads(self.key_dim, self.value_dim)
+        return super().unmet_need(fast_path, dtype, hidden_size)
+
+    @property
+    def fast_paths(self) -> frozenset[str]:
+        return frozenset({"flash_linear_attention"})
+
 
 class DeltaNetModule(nn.Module):
     """One TP rank's heads of a `GatedDeltaNet`."""
@@ -120,7 +131,7 @@ class DeltaNetModule(nn.Module):
         super().__init__()
         self._kind = kind
         self._layer_index = modules.layer_index
-        self._recurrence = _ConvolutionAndRule(kind)
+        self._recurrence = ConvolutionAndRule(kind)
         self._num_key_heads = ceil_div(kind.num_key_heads, modules.tp)
         num_heads = self._num_key_heads * kind.group_size
 
@@ -146,7 +157,7 @@ class DeltaNetModule(nn.Module):
         return self.out_proj(output.reshape(num_tokens, 1, -1))[0]
 
 
-class _ConvolutionAndRule(Recurrence):
+class ConvolutionAndRule(Recurrence):
     """All of a delta net that looks at earlier tokens. A head here is a key head, with its value heads."""
 
     def __init__(self, kind: GatedDeltaNet) -> None:
@@ -158,7 +169,8 @@ class _ConvolutionAndRule(Recurrence):
         conv_weight, a_log, dt_bias = weights
         conv_state, matrices = state
         qkv, conv_state = causal_conv(qkv, conv_weight, conv_state, runs)
-        output, matrices = delta_rule(self._rule_inputs(qkv, rates, a_log, dt_bias), matrices, runs)
+        rule = flash_delta_rule if self._uses_fast_path(qkv.dtype) else delta_rule
+        output, matrices = rule(self._rule_inputs(qkv, rates, a_log, dt_bias), matrices, runs)
         return output.flatten(2), (conv_state, matrices)
 
     def step(self, inputs: Tensors, weights: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
@@ -166,16 +178,20 @@ class _ConvolutionAndRule(Recurrence):
         conv_weight, a_log, dt_bias = weights
         conv_state, matrices = state
         qkv, conv_state = causal_conv_step(qkv, conv_weight, conv_state)
-        output, matrices = delta_rule_step(self._rule_inputs(qkv, rates, a_log, dt_bias), matrices)
+        rule = flash_delta_rule_step if self._uses_fast_path(qkv.dtype) else delta_rule_step
+        output, matrices = rule(self._rule_inputs(qkv, rates, a_log, dt_bias), matrices)
         return output.flatten(2), (conv_state, matrices)
+
+    def _uses_fast_path(self, dtype: torch.dtype) -> bool:
+        return uses_flash_linear_attention(dtype, self._kind.key_dim, self._kind.value_dim)
 
     def _rule_inputs(self, convolved: Tensor, rates: Tensor, a_log: Tensor, dt_bias: Tensor) -> DeltaInputs:
         query, key, value = F.silu(convolved).split(self._kind.qkv_sizes, 2)
-        write_logits, decay_logits = rates.float().chunk(2, 2)
+        write_logits, decay_logits = at_least_fp32(rates).chunk(2, 2)
         return DeltaInputs(
             query=query,
             key=key,
             value=value.unflatten(2, (self._kind.group_size, -1)),
-            log_decay=-a_log.float().exp() * F.softplus(decay_logits + dt_bias),
+            log_decay=-at_least_fp32(a_log).exp() * F.softplus(decay_logits + dt_bias),
             beta=write_logits.sigmoid(),
         )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarlhf.models.layers.recurrence import Runs
+from megarlhf.models.layers.recurrence import Runs, at_least_fp32
 from megarlhf.parallel.device import to_device
 
 
@@ -28,7 +28,7 @@ def causal_conv(inputs: Tensor, weight: Tensor, state: Tensor, runs: Runs) -> tu
     rows = runs.derived(_rows_of, size - 1)
     extended = torch.cat([state.transpose(1, 2).flatten(0, 1), inputs]).index_select(0, rows.sources)
     num_windows = len(extended) - size + 1
-    factors = weight.float().permute(2, 0, 1).contiguous()
+    factors = at_least_fp32(weight).permute(2, 0, 1).contiguous()
     output = extended[:num_windows] * factors[0]
     for shift in range(1, size):
         output = output.addcmul(extended[shift : shift + num_windows], factors[shift])
@@ -39,7 +39,7 @@ def causal_conv(inputs: Tensor, weight: Tensor, state: Tensor, runs: Runs) -> tu
 def causal_conv_step(inputs: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """Convolve one more token of each sequence."""
     window = torch.cat([state, inputs[:, :, None]], 2)
-    return (window * weight.float().mT).sum(2).to(inputs.dtype), window[:, :, 1:]
+    return (window * at_least_fp32(weight).mT).sum(2).to(inputs.dtype), window[:, :, 1:]
 
 
 def _rows_of(lengths: list[int], history: int) -> _Rows:

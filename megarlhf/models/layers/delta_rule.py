@@ -13,13 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from megarlhf.models.layers.recurrence import Runs
+from megarlhf.models.layers.recurrence import Runs, at_least_fp32
 from megarlhf.parallel.device import to_device
 
 CHUNK_SIZE = 64  # tokens whose corrections are solved for together
 _NORM_EPS = 1e-6  # added to a query's or a key's squared length
+# A decay below this counts as zero. Products of smaller ones are subnormal, which slows a CPU down many times.
+_LEAST_DECAY = 1e-15
 
 
 class DeltaInputs(NamedTuple):
@@ -43,67 +46,71 @@ class _Chunks(NamedTuple):
 
 
 def delta_rule_step(inputs: DeltaInputs, matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Apply the rule to one token of each sequence. Return the outputs and the new matrices."""
+    """Apply the rule to one token of each sequence. Return the outputs, and the matrices, which it changes in place."""
     query, key = (states[:, :, None, None] for states in _normalized_query_and_key(inputs))
-    matrices = matrices * inputs.log_decay.exp()[..., None, None]
-    correction = inputs.beta[..., None, None] * (inputs.value[..., None, :] - key @ matrices)
-    matrices.addcmul_(key.mT, correction)
-    return (query @ matrices)[..., 0, :].to(inputs.value.dtype), matrices
+    decay = inputs.log_decay.exp()[..., None, None]
+    # The matrices are nearly all of the memory traffic, so one product reads them for both the key and the query.
+    by_key, by_query = (decay * (torch.cat([key, query], 3) @ matrices)).chunk(2, 3)
+    correction = inputs.beta[..., None, None] * (inputs.value[..., None, :] - by_key)
+    output = by_query + (query * key).sum(4, keepdim=True) * correction
+    return output[..., 0, :].to(inputs.value.dtype), matrices.mul_(decay).addcmul_(key.mT, correction)
 
 
 def delta_rule(inputs: DeltaInputs, matrices: Tensor, runs: Runs) -> tuple[Tensor, Tensor]:
     """Apply the rule to some runs of tokens, each from its own matrices. Return the outputs and the final matrices.
 
     A token's correction is linear in the earlier ones and in S. So within a chunk, the corrections solve a triangular
-    system, which is solved for all chunks at once. Only S then passes from one chunk to the next.
+    system, whose inverse is found for all chunks at once. Only S then passes from one chunk to the next.
     """
     chunks = runs.derived(_chunks_of)
     query, key = (_into_chunks(states[:, :, None], chunks) for states in _normalized_query_and_key(inputs))
-    value = _into_chunks(inputs.value.float(), chunks)
+    value = _into_chunks(at_least_fp32(inputs.value), chunks)
     # In a chunk's padding all of these are zero, so that S passes through it unchanged.
     log_decay = _into_chunks(inputs.log_decay[..., None], chunks)
     beta = _into_chunks(inputs.beta[..., None], chunks)
 
-    decay_since_start = log_decay.cumsum(3).exp()
+    decay_since_start = _decay_of(log_decay.cumsum(3))
     # From token j to token i. A difference of cumulative sums would lose the digits of a small decay after a large one.
-    decay_between = log_decay.expand(-1, -1, -1, -1, chunks.size).tril(-1).cumsum(3).exp().tril()
-    interference = beta * (key @ key.mT) * decay_between
-    targets = beta * torch.cat([value, decay_since_start * key], 4)
-    solved = torch.linalg.solve_triangular(interference, targets, upper=False, unitriangular=True)
-    # A chunk's corrections are `from_values - from_matrix @ S`, for the S at its start.
-    from_values, from_matrix = solved.split([value.shape[4], key.shape[4]], 4)
+    decay_between = _decay_of(log_decay.expand(-1, -1, -1, -1, chunks.size).tril(-1).cumsum(3)).tril()
+    # The decays only scale the system's rows and columns, so it is inverted without them.
+    identity = torch.eye(chunks.size, dtype=key.dtype, device=key.device)
+    inverse = torch.linalg.solve_triangular(beta * (key @ key.mT), identity, upper=False, unitriangular=True)
 
     per_chunk = (
-        from_values,
-        from_matrix,
-        decay_since_start * query,
+        query,
+        key,
+        value,
+        inverse * beta.mT * decay_between,
         (query @ key.mT) * decay_between,
-        decay_between[..., -1:, :] * key.mT,
-        decay_since_start[..., -1:, :],
+        decay_since_start,
+        decay_between[..., -1:, :].mT,
     )
-    matrices = matrices.index_select(0, chunks.longest_first)
+    matrices = matrices.to(key.dtype).index_select(0, chunks.longest_first)
     final_matrices = []
     outputs = []
     for parts in zip(*(tensor.split(chunks.counts) for tensor in per_chunk), strict=True):
-        from_values, from_matrix, decayed_query, scores, decayed_keys, chunk_decay = parts
-        if len(from_values) < len(matrices):  # some runs have ended
-            matrices, ended = matrices.split([len(from_values), len(matrices) - len(from_values)])
+        query, key, value, errors_to_corrections, scores, decay_since_start, decay_to_end = parts
+        if len(key) < len(matrices):  # some runs have ended
+            matrices, ended = matrices.split([len(key), len(matrices) - len(key)])
             final_matrices.append(ended)
-        corrections = from_values - from_matrix @ matrices
-        outputs.append(decayed_query @ matrices + scores @ corrections)
-        matrices = chunk_decay * matrices + decayed_keys @ corrections
+        corrections = errors_to_corrections @ value.addcmul(decay_since_start, key @ matrices, value=-1)
+        outputs.append((scores @ corrections).addcmul_(decay_since_start, query @ matrices))
+        matrices = (key.mT @ (decay_to_end * corrections)).addcmul_(decay_since_start[..., -1:, :], matrices)
 
     output = torch.cat(outputs).permute(0, 3, 1, 2, 4).flatten(0, 1).index_select(0, chunks.places)
     matrices = torch.cat([matrices, *reversed(final_matrices)]).index_select(0, chunks.inverse_order)
     return output.to(inputs.value.dtype), matrices
 
 
+def _decay_of(log_decay: Tensor) -> Tensor:
+    """Return the exponential, with zero for what is below `_LEAST_DECAY`."""
+    return F.threshold(log_decay.clamp(min=math.log(_LEAST_DECAY) - 1).exp(), _LEAST_DECAY, 0)
+
+
 def _normalized_query_and_key(inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
-    query, key = (
-        states * torch.rsqrt(states.square().sum(-1, keepdim=True) + _NORM_EPS)
-        for states in (inputs.query.float(), inputs.key.float())
-    )
-    return query / math.sqrt(query.shape[-1]), key
+    query, key = at_least_fp32(inputs.query), at_least_fp32(inputs.key)
+    query_scale, key_scale = (torch.rsqrt(states.square().sum(-1, keepdim=True) + _NORM_EPS) for states in (query, key))
+    return query * (query_scale / math.sqrt(query.shape[-1])), key * key_scale
 
 
 def _into_chunks(per_token: Tensor, chunks: _Chunks) -> Tensor:

@@ -57,7 +57,15 @@ class Recurrence(ABC):
 
     @abstractmethod
     def step(self, inputs: Tensors, weights: Tensors, state: Tensors) -> tuple[Tensor, Tensors]:
-        """Compute one token of each sequence, in decoding. For CUDA graphs, it may not wait for the device."""
+        """Compute one token of each sequence, in decoding. For CUDA graphs, it may not wait for the device.
+
+        `state` is a copy of what the cache holds, so this may overwrite it.
+        """
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    """Return a tensor in the dtype that a recurrence sums in."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 # Given a layer's index, its recurrence, and that one's inputs and weights, it returns the output for the pass's tokens.
