@@ -8,7 +8,7 @@ from tests.support import models
 
 # Workers take whole files, in order. These start first, so that no worker is left with a long one at the end.
 LONGEST_FILES = [
-    *("layouts", "resume", "scale", "examples", "kernels", "vision", "verl", "ppo", "tasks"),
+    *("layouts", "resume", "families", "scale", "examples", "kernels", "vision", "verl", "ppo", "tasks"),
     *("train", "multirun"),
     *("nccl", "recipes", "memory", "training", "benchmark", "host_syncs"),
 ]

@@ -148,7 +148,7 @@ def _role_table(plan: Plan) -> Iterator[str]:
         rows.append(
             [
                 name,
-                _format_count(role.weight_map.without_adapters.num_elements),
+                _format_count(role.weight_map.without_adapters.num_parameters),
                 _format_ranks(role.ranks),
                 layout,
                 _gib(own_weights),

@@ -113,13 +113,13 @@ def _import_path(path: Path) -> ModuleType:
     except USER_CODE_ERRORS as error:
         del sys.modules[name]
         raise UserError(
-            f"importing {path.name} raised {type(error).__name__}: {first_line(error)}{_line_of(error, path)}. "
+            f"importing {path.name} raised {type(error).__name__}: {first_line(error)}{line_of(error, path)}. "
             f"Run `python {path}` to see where."
         ) from None
     return module
 
 
-def _line_of(error: BaseException, path: Path) -> str:
+def line_of(error: BaseException, path: Path) -> str:
     """Name the last line of a file that an error passed through. A syntax error passed none, and names its own."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     return f" (line {lines[-1]})" if lines else ""

@@ -73,6 +73,11 @@ class WeightMap:
         self.split_by_columns = {name for spec in self._specs if spec.dim == 1 for name in spec.tensors}
         self.num_elements = sum(map(math.prod, self.tensors.values()))
 
+    @property
+    def num_parameters(self) -> int:
+        """The number of parameters as Transformers counts them, to which a router's balancing bias is a buffer."""
+        return self.num_elements - sum(math.prod(self.tensors[name]) for name in self.router_biases)
+
     @cached_property
     def without_adapters(self) -> "WeightMap":
         """The map of the base model, which is also that of the model with its adapters merged."""

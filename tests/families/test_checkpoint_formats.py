@@ -134,31 +134,35 @@ def stack_experts(path, transposed=False):
     return edit
 
 
-def rename(**prefixes):
-    """An edit that gives each keyword's keys the prefix that is its value, where `__` stands for a dot."""
+def as_in_memory(path):
+    """An edit that stores a model under the names that Transformers has for it in memory."""
 
     def edit(weights):
-        for key in list(weights):
-            for old, new in prefixes.items():
-                if key.startswith(old := old.replace("__", ".")):
-                    weights[new + key.removeprefix(old)] = weights.pop(key)
+        weights.clear()
+        weights.update({key: tensor.clone() for key, tensor in oracle.load(path).state_dict().items()})
 
     return edit
 
 
-GEMMA_IN_MEMORY = rename(
-    language_model__model="model.language_model",
-    vision_tower="model.vision_tower",
-    multi_modal_projector="model.multi_modal_projector",
-)
+def rename(old, new):
+    """An edit that changes a prefix of the keys."""
+
+    def edit(weights):
+        for key in [key for key in weights if key.startswith(old)]:
+            weights[new + key.removeprefix(old)] = weights.pop(key)
+
+    return edit
+
+
 FORMS = {  # a family, and a function from the folder that Transformers saved to an edit of its weights
     "stacked": ("qwen3_5_moe", stack_experts),
     "stacked, though published one by one": ("qwen3_moe", stack_experts),
+    "Mixtral as in memory": ("mixtral", as_in_memory),
     "transposed": ("qwen3_vl_moe", lambda path: stack_experts(path, transposed=True)),
-    "a text model with the whole one's prefix": ("qwen3_5_text", lambda path: rename(model="model.language_model")),
+    "text, with the whole one's prefix": ("qwen3_5_text", lambda path: rename("model.", "model.language_model.")),
     "with a layer that drafts": ("qwen3_next", lambda path: lambda weights: weights.update(MTP)),
-    "Gemma as published": ("gemma3", lambda path: rename(vision_tower="vision_tower.vision_model")),
-    "Gemma as in memory": ("gemma3", lambda path: GEMMA_IN_MEMORY),
+    "Gemma as published": ("gemma3", lambda path: rename("vision_tower.", "vision_tower.vision_model.")),
+    "Gemma as in memory": ("gemma3", as_in_memory),
 }
 
 

@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from itertools import product, takewhile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,11 +11,12 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from transformers import AutoProcessor
+from transformers import AutoModel, AutoProcessor
 
 from megarlhf import Group, Layout, UserError, build_actor, build_reward_model
 from megarlhf.commands.export import export_checkpoint
 from megarlhf.config.sections.lora import LoRAConfig
+from megarlhf.data.chat_template import PROBE_TOOL, ChatTemplate
 from megarlhf.data.image_tokens import images_in, plain_ids
 from megarlhf.engine.packing import shared_prefix
 from megarlhf.engine.roles import Actor
@@ -21,12 +24,15 @@ from megarlhf.models.adapted import Adapted
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.vision import tower
 from megarlhf.parallel.activity import activity
+from megarlhf.parallel.world import world
+from megarlhf.rollout.cache_budget import CacheCapacity
+from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.weights.weight_map import WeightMap
-from tests.support import cases, lora, oracle, vision
+from tests.support import cases, checks, lora, oracle, templates, vision
 from tests.support.launch import on_demand
-from tests.support.models import edit_model
-from tests.support.vision import PROMPTS, RESPONSES, SMOLVLM, as_bytes, picture
+from tests.support.models import edit_model, make_tokenizer, write_rows
+from tests.support.vision import PROMPTS, RESPONSES, SMOLVLM, as_bytes, is_in_tower, picture
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +43,29 @@ LAYOUTS = {
     "pp2": (2, Layout(pp=2)),
     "cp2": (2, Layout(cp=2)),
     "fsdp2": (2, Layout(strategy="fsdp2")),
+    "tp2-whole-sequence": (2, Layout(tp=2, sequence_parallel=False)),
+    "vpp2": (2, Layout(pp=2, vpp=2)),
+    "ep2": (2, Layout(ep=2)),
+}
+_USUAL_LAYOUTS = ("alone", "tp2", "pp2", "cp2", "fsdp2")
+LAYOUTS_BY_MODEL = {
+    **dict.fromkeys(FAMILIES, _USUAL_LAYOUTS),
+    "qwen3_vl": (*_USUAL_LAYOUTS, "tp2-whole-sequence", "vpp2"),
+    "qwen3_vl_moe": ("alone", "ep2"),
+    "qwen3_5": ("alone", "tp2", "cp2"),
+    "qwen3_5_moe": ("alone", "pp2"),
+}
+CASES = [(name, layout) for name, layouts in LAYOUTS_BY_MODEL.items() for layout in layouts]
+# The preprocessor_config.json of Qwen3-VL and Qwen3.5.
+QWEN3_PROCESSOR = {
+    "size": {"longest_edge": 16777216, "shortest_edge": 65536},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+    "processor_class": "Qwen3VLProcessor",
+    "image_processor_type": "Qwen2VLImageProcessorFast",
 }
 REAL = [("<image>What colour is it?", [Image.new("RGB", (640, 100), "red")]), ("Say hello.", [])]
 REAL_RESPONSES = [[4027, 30, 49279], [33]]
@@ -52,7 +81,7 @@ RUNS["apart"] = 2, ["actor.ranks=0", "critic.ranks=1", "ref.ranks=1"]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vision")
-    for name in FAMILIES:
+    for name in LAYOUTS_BY_MODEL:
         vision.save_vlm(folder / name, name)
     rows = [
         {"prompt": text, "images": [{"bytes": as_bytes(image), "path": None} for image in images]}
@@ -106,35 +135,32 @@ def settings(folder, name, task, output, *more):
 @pytest.fixture(scope="module")
 def results(folder, smolvlm):
     plan = {}
-    for layout, (ranks, sizes) in LAYOUTS.items():
-        for name in FAMILIES:
-            output = folder / f"{name}-{layout}"
-            plan[name, layout] = ranks, vision.look, folder / name, sizes, PROMPTS, RESPONSES, 96, output
-        if layout in ("alone", "tp2", "pp2"):
-            plan["smolvlm", layout] = ranks, vision.look, smolvlm, sizes, REAL, REAL_RESPONSES, 512
+    for name, layout in CASES:
+        ranks, sizes = LAYOUTS[layout]
+        output = folder / f"{name}-{layout}"
+        plan[name, layout] = ranks, vision.look, folder / name, sizes, PROMPTS, RESPONSES, 96, output
+    for layout in ("alone", "tp2", "pp2"):
+        ranks, sizes = LAYOUTS[layout]
+        plan["smolvlm", layout] = ranks, vision.look, smolvlm, sizes, REAL, REAL_RESPONSES, 512
     for layout, (ranks, more) in RUNS.items():
         plan["ppo", layout] = ranks, cases.run, settings(folder, "qwen", "ppo", layout, "trainer.save_freq=3", *more)
     return on_demand(plan)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "layout"), CASES)
 def test_log_probs_gradients_and_samples_match_transformers(results, folder, name, layout):
-    model, log_probs = vision.expected(folder / name)
-    (-log_probs.sum()).backward()
-    frozen = ("visual", "vision_model", "connector")
-    trained = [weight.grad for key, weight in model.named_parameters() if not any(part in key for part in frozen)]
+    log_probs, grad_norm = vision.log_probs_and_grad_norm(folder / name)
     ranks = results(name, layout)
     for result in ranks:
         torch.testing.assert_close(result["log_probs"], log_probs, atol=2e-5, rtol=0)
-        assert result["update"]["grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(trained)), rel=1e-4)
+        assert result["update"]["grad_norm"] == pytest.approx(grad_norm, rel=1e-4)
         assert result["gap"] < 2e-5 and result["sampled"] == results(name, "alone")[0]["sampled"]
     assert sum(result["runs"] for result in ranks) == 4  # each image once, for all passes and ranks
 
     output = folder / f"{name}-{layout}"
     source, before, after = map(oracle.stored_tensors, (folder / name, output / "before", output / "after"))
     assert source.keys() == before.keys() and all(torch.equal(source[key], before[key]) for key in source)
-    assert all(torch.equal(source[key], after[key]) == any(part in key for part in frozen) for key in source)
+    assert all(torch.equal(source[key], after[key]) == is_in_tower(key) for key in source)
     vision.load(output / "after")
 
 
@@ -174,6 +200,60 @@ def test_the_same_text_with_another_image_shares_nothing_from_that_image_on(fold
     ]
     torch.testing.assert_close(together.log_probs, torch.cat(wanted), atol=2e-5, rtol=0)
     assert abs(wanted[0][0] - wanted[1][0]) > 1e-3
+
+
+def cut_after_image(actor, path, prompt, more_tokens):
+    """Return a prompt that ends some tokens after its last image token: our ids, and the inputs for Transformers."""
+    ids, inputs = actor.encode(*prompt), vision.inputs_for(path, *prompt)
+    end = max(index for index, token in enumerate(ids) if token < 0) + 1 + more_tokens
+    return ids[:end], inputs | {"input_ids": inputs["input_ids"][:, :end]}
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_every_gradient_is_right_with_recomputation_and_a_shared_prefix_that_ends_inside_an_image(folder, name):
+    path = folder / name
+    actor = build_actor(path)
+    prompts = [cut_after_image(actor, path, PROMPTS[3], more_tokens) for more_tokens in (0, 3)]
+    groups = [Group(ids, RESPONSES) for ids, _ in prompts]
+    assert shared_prefix([ids for ids, _ in prompts]) == prompts[0][0][:-1]
+    result = cases.learn(path, Layout(), groups, steps=1, max_tokens=200, recompute=True)
+
+    model = vision.load(path)
+    log_probs, entropies = [], []
+    for (_, inputs), response in product(prompts, RESPONSES):
+        logits = model(**vision.continued(model, inputs, response)).logits[0, -len(response) - 1 : -1]
+        distribution = torch.distributions.Categorical(logits=logits / cases.TEMPERATURE)
+        log_probs.append(distribution.log_prob(torch.tensor(response)))
+        entropies.append(distribution.entropy())
+    log_probs = torch.cat(log_probs)
+    cases.objective(log_probs, torch.cat(entropies), torch.arange(len(log_probs))).backward()
+    gradients = {key: weight.grad for key, weight in model.named_parameters() if not is_in_tower(key)}
+    gradients = {key.replace("language_model.", ""): gradient for key, gradient in gradients.items()}
+    torch.testing.assert_close(result["outputs"], log_probs, atol=2e-5, rtol=0)
+    checks.assert_slices_match([result["gradients"]], gradients, atol=5e-6)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_decoding_goes_on_from_an_image_also_after_a_preemption(folder, name):
+    path = folder / name
+    actor = build_actor(path)
+    prompts = [cut_after_image(actor, path, PROMPTS[3], more_tokens) for more_tokens in (1, 3)]
+    size = actor.pretrained.architecture.cache_size(1, 70, actor.dtype.itemsize)
+    memory = CacheCapacity(num_blocks=10, num_states=4).bytes(size) / world().free_memory()
+    engine = HybridEngine(actor, 1, memory, max_num_seqs=4, max_num_batched_tokens=200)
+    rollout = engine.generate([ids for ids, _ in prompts], SamplingParams(2, 40))
+    assert rollout.preemptions
+    trainers = actor.log_probs(rollout.groups)
+    torch.testing.assert_close(rollout.log_probs, torch.cat(trainers), atol=2e-5, rtol=0)
+
+    model = vision.load(path)
+    responses = [
+        (inputs, ids) for (_, inputs), group in zip(prompts, rollout.groups, strict=True) for ids in group.responses
+    ]
+    for (inputs, ids), found in zip(responses, trainers, strict=True):
+        # Transformers refuses a placeholder that has no image, and a random model may sample one.
+        text = list(takewhile(lambda token: token != model.config.image_token_id, ids))
+        torch.testing.assert_close(found[: len(text)], vision.log_probs(model, inputs, text), atol=2e-5, rtol=0)
 
 
 def test_a_response_may_hold_the_placeholder(folder):
@@ -252,18 +332,21 @@ def test_the_other_tasks_learn(folder, task):
     assert metrics[-1][tag] < metrics[0][tag]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_vl"])
 def test_peft_loads_an_adapter_onto_the_language_model_alone(folder, name, tmp_path):
     from peft import PeftModel
 
     adapter = lora.save_random(folder / name, tmp_path / "adapter")
     source = Adapted(Pretrained(folder / name), LoRAConfig(adapter_path=str(adapter)), "actor.lora", seed=0)
-    Actor(source, Layout(), torch.float32, 96).save_pretrained(tmp_path / "merged")
+    actor = Actor(source, Layout(), torch.float32, 96)
+    actor.save_pretrained(tmp_path / "merged")
     with_peft = PeftModel.from_pretrained(vision.load(folder / name), adapter).get_base_model()
     inputs = vision.inputs_for(folder / name, *PROMPTS[0])
     expected = vision.log_probs(with_peft, inputs, RESPONSES[0])
     merged = vision.log_probs(vision.load(tmp_path / "merged"), inputs, RESPONSES[0])
     torch.testing.assert_close(merged, expected, atol=2e-5, rtol=0)
+    (unmerged,) = actor.log_probs([Group(actor.encode(*PROMPTS[0]), RESPONSES[:1])])
+    torch.testing.assert_close(unmerged, expected, atol=2e-5, rtol=0)
     assert not torch.allclose(vision.log_probs(vision.load(folder / name), inputs, RESPONSES[0]), expected, atol=1e-3)
     assert sum("lora_" in key for key, _ in with_peft.named_parameters()) == len(oracle.stored_tensors(adapter))
 
@@ -271,6 +354,86 @@ def test_peft_loads_an_adapter_onto_the_language_model_alone(folder, name, tmp_p
 def test_the_planner_reads_the_published_config(shared_data):
     source = Pretrained(shared_data / "model_configs/Qwen2.5-VL-3B-Instruct", config_only=True)
     assert WeightMap(source.architecture).num_elements == 3_085_938_688  # its language model is Qwen2.5-3B's
+
+
+@pytest.mark.parametrize(("name", "deepstack_layers"), [("Qwen3-VL-8B-Instruct", 3), ("Qwen3.5-35B-A3B", 0)])
+def test_a_published_qwen3_has_its_whole_tower_and_a_token_for_32_by_32_pixels(
+    shared_data, folder, tmp_path, name, deepstack_layers
+):
+    shutil.copy(shared_data / "model_configs" / name / "config.json", tmp_path)
+    for file in (folder / "qwen3_vl").glob("tokenizer*"):
+        shutil.copy(file, tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(QWEN3_PROCESSOR))
+    source = Pretrained(tmp_path)
+    with torch.device("meta"):
+        whole_tower = AutoModel.from_config(source.whole_config.vision_config)
+    assert source.tower_tensors == {f"tower.visual.{key}": t.shape for key, t in whole_tower.state_dict().items()}
+    assert source.vision.num_deepstack_layers == deepstack_layers
+    assert source.vision.codec.placeholders_for(640, 480).grid == (15, 20)
+    smaller = Pretrained(tmp_path, processor_kwargs={"max_pixels": 100 * 32 * 32})
+    assert smaller.vision.codec.placeholders_for(1000, 1000).grid == (10, 10)
+
+
+@templates.needs_trl
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_think", "qwen3_5_nothink", "qwen3"])
+def test_a_conversation_without_images_is_written_as_for_a_text_model(folder, tmp_path, name):
+    """The last is a text model's template, which a model that was tuned on text may have come with."""
+    template = templates.real_template(name)
+    copy = edit_model(folder / "qwen3_5", tmp_path / "model")
+    (copy / "chat_template.jinja").write_text(template)
+    call = {"type": "function", "function": {"name": "probe", "arguments": {"probe_key": "w9"}}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Look it up."},
+        {"role": "assistant", "content": "", "reasoning_content": "I need the tool.", "tool_calls": [call]},
+        {"role": "tool", "content": "Found."},
+        {"role": "assistant", "content": "Done.", "reasoning_content": "That is all."},
+    ]
+    ours = ChatTemplate.of(Pretrained(copy).tokenizer)
+    variables = {"tools": [PROBE_TOOL], "enable_thinking": False}
+    for length in (2, 3, 4, 5):
+        options = {"add_generation_prompt": length % 2 == 0}
+        wanted = make_tokenizer().apply_chat_template(
+            messages[:length], chat_template=template, tokenize=False, **options, **variables
+        )
+        assert ours.render(messages[:length], variables, **options) == wanted
+    if name != "qwen3":
+        with_image = ours.render([{"role": "user", "content": "A<image>B"}], add_generation_prompt=True)
+        assert "A<|vision_start|><|image_pad|><|vision_end|>B" in with_image
+
+
+def test_a_model_without_its_image_processor_trains_on_text_and_refuses_images(folder, zoo, tmp_path):
+    copy = edit_model(folder / "qwen3_5", tmp_path / "model")
+    (copy / "preprocessor_config.json").unlink()
+    on_text = f"data.train_files={zoo}/rankings_train.jsonl", "data.val_files=null", "trainer.total_steps=1"
+    cases.run(settings(folder, copy, "sft", tmp_path / "run", *on_text))
+    source, trained = oracle.stored_tensors(copy), oracle.stored_tensors(tmp_path / "run/model")
+    assert all(torch.equal(source[key], trained[key]) == is_in_tower(key) for key in source)
+    with pytest.raises(UserError, match=r"rows\.parquet, row 1: image 1: .* has no preprocessor_config\.json"):
+        cases.run(settings(folder, copy, "sft", tmp_path / "refused"))
+    with pytest.raises(UserError, match=r"processor_kwargs cannot be applied: .* has no preprocessor_config\.json"):
+        Pretrained(copy, processor_kwargs={"max_pixels": 640})
+
+
+def test_a_key_for_deepstack_counts_only_where_the_tower_has_it(folder, tmp_path):
+    tower_config = json.loads((folder / "qwen3_5/config.json").read_text())["vision_config"]
+    copy = edit_model(
+        folder / "qwen3_5", tmp_path / "model", vision_config=tower_config | {"deepstack_visual_indexes": [0]}
+    )
+    assert Pretrained(copy).vision.num_deepstack_layers == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "<video> w10", "videos": ["clip.mp4"]}, "'videos'.*only text and images are read"),
+        ({"prompt": [{"role": "user", "content": [{"type": "video", "video": "clip.mp4"}]}]}, "part of type 'video'"),
+    ],
+)
+def test_videos_are_refused(folder, tmp_path, row, message):
+    rows = write_rows(tmp_path / "rows.jsonl", [row | {"response": "w20"}])
+    with pytest.raises(UserError, match=message):
+        cases.run(settings(folder, "qwen3_vl", "sft", tmp_path / "run", f"data.train_files={rows}"))
 
 
 def test_offline_ppo_caches_the_reference_by_image(folder):
@@ -283,9 +446,9 @@ def test_offline_ppo_caches_the_reference_by_image(folder):
     assert len(list(folder.glob("cache/reference/*"))) == 2
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_vl"])
 def test_a_reward_model_learns_from_images_and_then_scores_and_is_the_critic(folder, name):
-    kwargs = "{max_pixels:640}" if name == "qwen" else "{do_image_splitting:false}"
+    kwargs = "{max_pixels:640}" if name.startswith("qwen") else "{do_image_splitting:false}"
     processor_override = f"model.processor_kwargs={kwargs}"
     metrics = cases.run(settings(folder, name, "reward_model", f"{name}-rm", processor_override))[0]
     assert metrics[-1]["val/loss"] < metrics[0]["val/loss"]

@@ -8,6 +8,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from megarlhf import Layout, cli
 from megarlhf.config.experiments import CONF
@@ -79,6 +81,38 @@ def test_each_recipe_fits_and_reshards_what_the_manual_says(recipe, settings):
     if plan.rollout:
         received, full = plan.rollout.reshard_bytes()
         assert received <= 0.3 * full and f"| {received / max(full, 1):.1%} |" in row
+
+
+PUBLISHED = {  # every config among the test data, with GPUs that suffice for PPO
+    **dict.fromkeys(("Qwen2.5-0.5B-Instruct", "Qwen3-0.6B"), 1),
+    **dict.fromkeys(("Llama-3.1-8B", "Qwen2-7B-Instruct", "Qwen3-8B"), 8),
+    **dict.fromkeys(("Qwen2.5-VL-3B-Instruct", "Qwen3-VL-8B-Instruct"), 8),
+    **dict.fromkeys(("Mixtral-8x7B-v0.1", "Qwen3-30B-A3B", "Qwen3.5-27B", "Qwen3.5-35B-A3B"), 32),
+    "gpt-oss-120b": 64,
+    **dict.fromkeys(("DeepSeek-V3", "Kimi-K2-Instruct"), 512),
+}
+
+
+def count_by_transformers(folder):
+    """Count the parameters of a config's language model and head, on the meta device."""
+    raw = json.loads((folder / "config.json").read_text())
+    config = AutoConfig.for_model(**raw | {"model_type": raw["model_type"].replace("kimi_k2", "deepseek_v3")})
+    with torch.device("meta"):
+        model = (AutoModelForImageTextToText if "vision_config" in raw else AutoModelForCausalLM).from_config(config)
+    return sum(weight.numel() for name, weight in model.named_parameters() if ".visual." not in name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_model_has_transformers_parameters_and_a_layout_that_fits(shared_data, command, name):
+    folder = shared_data / "model_configs" / name
+    assert {path.name for path in folder.parent.iterdir()} == PUBLISHED.keys()
+    given = [f"model.path={folder}"]
+    output = command(*given, "--gpus", PUBLISHED[name])
+    (_, overrides), *_ = re.findall(r"^  \d\.\d\d +(\S+) +\S+  (.*)", output, re.M)
+    plan = plan_of([*given, *(word for word in overrides.split() if "=" in word)], PUBLISHED[name])
+    assert not plan.shortfall()
+    assert plan.roles["actor"].weight_map.num_parameters == count_by_transformers(folder)
 
 
 def test_the_recipe_for_one_gpu_fits_a_card_of_24_gb(settings, command):

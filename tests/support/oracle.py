@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.utils import cached_file
 
 from megarlhf import Group
 from tests.support.models import VOCAB
@@ -28,7 +29,7 @@ GROUPS = [
 
 def load(path, auto=AutoModelForCausalLM):
     """The whole model, with any tower. Kimi-K2 is read as the DeepSeek-V3 that it is, and never with its own code."""
-    raw = json.loads((Path(path) / "config.json").read_text())
+    raw = json.loads(Path(cached_file(str(path), "config.json")).read_text())
     options = {}
     if raw["model_type"] == "kimi_k2":
         raw = {key: value for key, value in raw.items() if key not in ("model_type", "auto_map")}

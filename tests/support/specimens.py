@@ -39,6 +39,7 @@ _DELTA_NET = {
     "linear_num_value_heads": 9,
     "linear_key_head_dim": 7,
     "linear_value_head_dim": 5,
+    "rms_norm_eps": 1e-2,  # a head's first outputs can be near zero, and the usual norm would magnify their rounding
     "rope_parameters": _ROPE | {"partial_rotary_factor": 0.75},
 }
 _SIGMOID_EXPERTS = {
@@ -73,15 +74,17 @@ class TextSpecimen:
         config = _SIZES | {"rope_parameters": _ROPE} | self.config
         if aligned:
             config |= {key: size for key, size in ALIGNED.items() if key in config}
+            # bf16's rounding would tip a close choice of experts, so every token goes to all of them.
+            counts = [config[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in config]
+            config |= {"num_experts_per_tok": counts[0]} if counts else {}
+            config |= {"topk_group": config["n_group"]} if "n_group" in config else {}
             config["hidden_size"] = 72 if self.config.get("hidden_size") else config["hidden_size"]
         return AutoConfig.for_model(self.model_type, **json.loads(json.dumps(config)))  # a copy, which it may change
 
     def save(self, folder, aligned=False):
         torch.manual_seed(0)
         randomize(AutoModelForCausalLM.from_config(self.make_config(aligned))).save_pretrained(folder)
-        # Transformers reads every Qwen2 folder with Qwen's own tokenizer class, which the word list does not suit.
-        if self.model_type != "qwen2":
-            make_tokenizer().save_pretrained(folder)
+        make_tokenizer().save_pretrained(folder)
         return folder
 
 

@@ -44,7 +44,7 @@ class Echo:
         return ready
 
 
-def play(path, layout=None, num_blocks=None, dtype=torch.float32, record_routes=False):
+def play(path, layout=None, num_blocks=None, dtype=torch.float32, record_routes=False, sampling=SAMPLING):
     """Return a rollout of episodes, the trainer's log-probs of it, and the turns that this rank's responder got.
 
     With `record_routes`, the trainer replays the sampler's experts.
@@ -55,6 +55,6 @@ def play(path, layout=None, num_blocks=None, dtype=torch.float32, record_routes=
     memory = 0.1 if num_blocks is None else (num_blocks + 0.5) * block_bytes(actor.model) / world().free_memory()
     responder = Echo()
     rollout = HybridEngine(actor, layout.tp, memory, 5, 30, layout.ep).generate(
-        PROMPTS, SAMPLING, record_routes, responder
+        PROMPTS, sampling, record_routes, responder
     )
     return rollout, actor.forward(rollout.groups, actor.head(1.0)), responder.turns

@@ -3,6 +3,7 @@
 import io
 import json
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
@@ -195,6 +196,19 @@ def load(path):
 def expected(path, prompts=PROMPTS, responses=RESPONSES):
     model, each = load(path), [inputs_for(path, *prompt) for prompt in prompts]
     return model, torch.cat([log_probs(model, inputs, ids) for inputs in each for ids in responses])
+
+
+@cache
+def log_probs_and_grad_norm(path):
+    """What Transformers makes of `PROMPTS`, with the tower frozen."""
+    model, found = expected(path)
+    (-found.sum()).backward()
+    trained = [weight.grad for key, weight in model.named_parameters() if not is_in_tower(key)]
+    return found.detach(), float(torch.nn.utils.get_total_norm(trained))
+
+
+def is_in_tower(key):
+    return any(part in key for part in ("visual", "vision_model", "connector"))
 
 
 def look(path, layout, prompts=PROMPTS, responses=RESPONSES, max_tokens=96, folder=None):

@@ -5,10 +5,15 @@ Each file of this package composes kinds of layer, and lists its families in `FA
 
 import importlib
 import pkgutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from megarlhf.errors import UserError, about
+from megarlhf.errors import UserError, about, first_line
+from megarlhf.models.architecture import Architecture
 from megarlhf.models.families.family import Family
-from megarlhf.user_code.imports import import_file
+from megarlhf.user_code.imports import USER_CODE_ERRORS, import_file, line_of
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family
@@ -35,7 +40,23 @@ def use_family_file(file: str | None, key: str = "model.family") -> None:
                 f"{file} lists no families. End it with FAMILIES = [Family(model_type=..., describe=...)], as "
                 "docs/families.md shows."
             )
-    _families_of_file.update((family.model_type, family) for family in listed)
+    for family in listed:
+        _families_of_file[family.model_type] = replace(family, describe=partial(_describe_as_user, family, file))
+
+
+def _describe_as_user(family: Family, file: str, config: Any) -> Architecture:
+    """Call a user's `describe`, and turn a fault of that function into a refusal that says where it is."""
+    name = f"describe for {family.model_type} in {file}"
+    try:
+        architecture = family.describe(config)
+    except UserError:
+        raise
+    except USER_CODE_ERRORS as error:
+        line = line_of(error, Path(file).expanduser().resolve())
+        raise UserError(f"{name} raised {type(error).__name__}: {first_line(error)}{line}. Fix it.") from None
+    if not isinstance(architecture, Architecture):
+        raise UserError(f"{name} returned {repr(architecture)[:80]}, and not an Architecture. Fix it.")
+    return architecture
 
 
 def find_family(model_type: object) -> Family:

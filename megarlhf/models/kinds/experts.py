@@ -114,7 +114,8 @@ class Experts(LayerKind):
         num_expert_ranks = tp * sizes.layout.ep
         routed_column = self.top_k * sizes.column / tp * (_IMBALANCE if num_expert_ranks > 1 else 1)
         saved = sizes.num_tokens * torch.float32.itemsize * (hidden_size + self.num_experts) / tp  # the router's
-        saved += (hidden_size + activation_copies(sizes) * self.ffn_hidden_size + 3 * sizes.lora_rank) * routed_column
+        activation_width = activation_copies(self.activation, sizes) * self.ffn_hidden_size
+        saved += (hidden_size + activation_width + 3 * sizes.lora_rank) * routed_column
         if self.shared_expert:
             saved += self.shared_expert.activation_bytes(sizes).saved
         if self.shared_expert_gate:

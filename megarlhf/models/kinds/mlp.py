@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megarlhf.models.kernels import Unmet, kernels
 from megarlhf.models.kinds.kind import ActivationBytes, LayerKind, PassSizes
-from megarlhf.models.layers.activations import GatedActivation, activate, activation_named, swiglu
+from megarlhf.models.layers.activations import ClampedSwiGLU, GatedActivation, activate, activation_named, swiglu
 from megarlhf.models.layers.layer_inputs import LayerInputs
 from megarlhf.models.layers.module_builder import ModuleBuilder
 from megarlhf.parallel.layout import padded_shard_size
@@ -48,16 +48,18 @@ class MLP(LayerKind):
 
     def activation_bytes(self, sizes: PassSizes) -> ActivationBytes:
         width = padded_shard_size(self.ffn_hidden_size, sizes.layout.tp)
-        saved_width = activation_copies(sizes) * width + 3 * sizes.lora_rank
+        saved_width = activation_copies(self.activation, sizes) * width + 3 * sizes.lora_rank
         return ActivationBytes(saved_width * sizes.column, temporary=2 * width * sizes.column)
 
     def unmet_need(self, fast_path: str, dtype: torch.dtype, hidden_size: int) -> Unmet | None:
         return None
 
 
-def activation_copies(sizes: PassSizes) -> int:
+def activation_copies(activation: GatedActivation, sizes: PassSizes) -> int:
     """Return how many times its own width a gated activation saves, with the linear layer after it."""
-    return 3 if sizes.is_fused else 5
+    if sizes.is_fused:
+        return 3
+    return 8 if isinstance(activation, ClampedSwiGLU) else 5
 
 
 class MLPModule(nn.Module):

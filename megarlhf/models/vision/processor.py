@@ -35,7 +35,7 @@ class VisionProcessor:
         self.config = config
         self._overrides = overrides
         self._why_no_images = _why_no_images(folder, tokenizer)
-        settings = {}
+        settings: dict[str, Any] = {}
         if not self._why_no_images:
             self.image_processor, settings = self._open_image_processor(folder)
         elif overrides:
