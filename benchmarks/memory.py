@@ -28,11 +28,16 @@ from megarlhf.run.inputs import read_inputs
 from megarlhf.run.task_runner import TaskRunner
 
 COMMON = {"hidden_size": 512, "num_hidden_layers": 8, "vocab_size": 8192, "moe_intermediate_size": 192}
-MODELS = {  # in the proportions of Qwen2-7B, Qwen3-30B-A3B and DeepSeek-V3
+MODELS = {  # in the proportions of Qwen2-7B, Qwen3-30B-A3B, DeepSeek-V3, Qwen3.5-27B, gpt-oss and Gemma 3 27B
     "qwen2": {"intermediate_size": 2688, "num_attention_heads": 8, "num_key_value_heads": 1},
     "qwen3_moe": {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128, "num_experts": 16},
     "deepseek_v3": {"intermediate_size": 1280, "num_attention_heads": 8, "num_key_value_heads": 8}
     | {"first_k_dense_replace": 1, "n_routed_experts": 32, "q_lora_rank": 112, "kv_lora_rank": 40},
+    "qwen3_5_text": {"intermediate_size": 1728, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 160}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    "gpt_oss": {"intermediate_size": 512, "num_attention_heads": 12, "num_key_value_heads": 2, "num_local_experts": 16},
+    "gemma3_text": {"intermediate_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 96}
+    | {"sliding_window": 128},
 }
 RUNS = {  # ranks, overrides
     "One process": (1, ""),
