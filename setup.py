@@ -6,6 +6,7 @@ setup(
     package_dir={"megarlhf.conf": "conf"},
     package_data={
         "megarlhf": ["py.typed"],
+        "megarlhf.models.layers.cpp": ["*.cpp", "*.h"],
         "megarlhf.monitoring": ["*.html"],
         "megarlhf.conf": ["**/*.yaml", "**/*.json", "**/*.jinja", "**/*.jsonl", "**/*.py"],
     },

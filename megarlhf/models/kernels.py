@@ -13,12 +13,15 @@ reasons: at the first step by `choose_kernels`, and at the second by `check_requ
 
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict
 from functools import cache, wraps
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -37,10 +40,12 @@ Result = TypeVar("Result")
 
 _AMPERE = (8, 0)  # its compute capability
 _RECOMPILE_LIMIT = 64
+_NARROWEST_COMPILED_ON_CPU = 256  # of a model's hidden states; a narrower one is a toy, whose runs take seconds
 _OLDEST_FLA = Version("0.6.2")  # earlier releases ignore keyword arguments that they do not know
 # The paths that only one kind of layer takes, and what has such layers.
 _PATHS_OF_ONE_KIND = {"grouped_experts": "an MoE model", "flash_linear_attention": "a model with gated delta nets"}
 _chosen_stack: list[KernelConfig] = []
+_compiles_on_cpu = ContextVar("compiles_on_cpu", default=False)
 
 
 class Unmet(NamedTuple):
@@ -132,6 +137,11 @@ def uses_transformer_engine(dtype: torch.dtype, architecture: "Architecture") ->
     return _runs("transformer_engine", dtype, architecture)
 
 
+def uses_compile(dtype: torch.dtype, architecture: "Architecture") -> bool:
+    """Return whether a model's passes run compiled code."""
+    return _runs("compile", dtype, architecture)
+
+
 def uses_grouped_experts(dtype: torch.dtype, hidden_size: int, ffn_hidden_size: int) -> bool:
     """Return whether experts of these sizes run as one grouped product, and not in a loop."""
     return is_on("grouped_experts", dtype) and not unmet_by_expert_sizes(hidden_size, ffn_hidden_size)
@@ -165,6 +175,10 @@ def _unmet_by_machine(name: str) -> Unmet | None:
         if device_type == "cpu" and torch.backends.mkldnn.is_available():
             return None
         return Unmet("CPU ranks with oneDNN")
+    if device_type != "cuda" and name == "compile":
+        if shutil.which(cpp_compiler()) and Path(sysconfig.get_path("include"), "Python.h").exists():
+            return None
+        return Unmet("a GPU, or a C++ compiler and Python's headers", "Install g++ and python3-dev")
     if device_type != "cuda":
         return None if name == "paged_attention" else Unmet("a GPU")  # on CPU, it runs as sparse products
 
@@ -184,6 +198,11 @@ def _unmet_by_machine(name: str) -> Unmet | None:
     return None
 
 
+def cpp_compiler() -> str:
+    """Return the command of the compiler that PyTorch's own uses on a CPU."""
+    return os.environ.get("CXX", "g++")
+
+
 def _flash_linear_attention_version() -> Version | None:
     """Return the version of that project's kernels, without the seconds that importing them takes."""
     return next((Version(found.version) for found in metadata.distributions(name="fla-core")), None)
@@ -200,8 +219,11 @@ def _unmet_by_dtype(name: str, dtype: torch.dtype) -> Unmet | None:
         return Unmet("bfloat16", "Set model.dtype=bfloat16")
     if name == "flash_linear_attention" and dtype != torch.bfloat16:
         return Unmet("bfloat16, since it rounds float32 to TF32", "Set model.dtype=bfloat16")
-    if name == "onednn" and dtype != torch.float32:
-        return Unmet("float32", "Set model.dtype=float32")
+    if name == "onednn" and dtype != torch.float32 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return Unmet("float32 on this processor", "Set model.dtype=float32")
+    # A short run in fp32, which is the default there, would spend more on compiling than that saves.
+    if name == "compile" and dtype != torch.bfloat16 and world().device.type == "cpu":
+        return Unmet("bfloat16 on CPU ranks", "Set model.dtype=bfloat16")
     # PyTorch has its sparse products in no shorter type.
     if name == "paged_attention" and dtype != torch.float32 and world().device.type == "cpu":
         return Unmet("float32 on CPU ranks", "Set model.dtype=float32")
@@ -214,6 +236,8 @@ def _unmet_by_dtype(name: str, dtype: torch.dtype) -> Unmet | None:
 def _unmet_by_architecture(name: str, dtype: torch.dtype, model: "Architecture") -> Unmet | None:
     if name in _PATHS_OF_ONE_KIND and not any(name in kind.fast_paths for kind in model.kinds):
         return Unmet(_PATHS_OF_ONE_KIND[name])
+    if name == "compile" and world().device.type == "cpu" and model.hidden_size < _NARROWEST_COMPILED_ON_CPU:
+        return Unmet(f"a hidden size of {_NARROWEST_COMPILED_ON_CPU} or more on CPU ranks")
     unmet_by_kind = (kind.unmet_need(name, dtype, model.hidden_size) for kind in model.kinds)
     if unmet := next(filter(None, unmet_by_kind), None):
         return unmet
@@ -267,20 +291,37 @@ def _unmet_by_layout(name: str, layout: Layout, num_ranks: int) -> Unmet | None:
 
 
 def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorate a function of tensors, so that it runs through `torch.compile` while `kernels.compile` is on."""
-
-    @cache
-    def compiled() -> Callable[Arguments, Result]:
-        _raise_recompile_limit()
-        return torch.compile(function)
+    """Decorate a function of tensors, so that it runs through `torch.compile` while `is_fusing`."""
+    compiled = cache(lambda: compile_function(function))
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if kernels().compile:
+        if not torch.compiler.is_compiling() and is_fusing():
             return compiled()(*args, **kwargs)
         return function(*args, **kwargs)
 
     return call
+
+
+def is_fusing() -> bool:
+    """Return whether `fused` functions are compiled now: on a GPU always, and on a CPU in the passes of some models."""
+    return bool(kernels().compile) and (world().device.type == "cuda" or _compiles_on_cpu.get())
+
+
+@contextmanager
+def compiling_on_cpu(is_on: bool) -> Iterator[None]:
+    """Run a model's passes, for which `uses_compile` has said `is_on`. A CPU runs backward in the same thread."""
+    token = _compiles_on_cpu.set(is_on)
+    try:
+        yield
+    finally:
+        _compiles_on_cpu.reset(token)
+
+
+def compile_function(function: Callable[Arguments, Result], **options: bool) -> Callable[Arguments, Result]:
+    """Return `torch.compile` of a function, with these of Inductor's options."""
+    _raise_recompile_limit()
+    return torch.compile(function, options=dict(options)) if options else torch.compile(function)
 
 
 def _raise_recompile_limit() -> None:

@@ -37,6 +37,11 @@ class DecodeState(NamedTuple):
         blocks = self.block_table.gather(1, offsets[:, None] // self.block_size)[:, 0]
         return blocks * self.block_size + self.num_generated % self.block_size
 
+    def slots(self) -> Tensor:
+        """Return the slot at each offset of each sequence, `[num_seqs, max_blocks * block_size]`."""
+        within_block = torch.arange(self.block_size, device=self.block_table.device)
+        return (self.block_table[:, :, None] * self.block_size + within_block).flatten(1)
+
     def visible(self) -> Tensor:
         """Return which offsets each sequence attends to, `[num_seqs, max_blocks * block_size]`."""
         offsets = torch.arange(self.block_table.shape[1] * self.block_size, device=self.block_table.device)

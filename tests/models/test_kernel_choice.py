@@ -62,6 +62,7 @@ class Setup:
     has_te: bool = True
     fla_version: str | None = "0.6.2"
     has_onednn: bool = True
+    has_bf16: bool = True
     tf32_override: str = "1"
     dtype: torch.dtype = torch.bfloat16
     model: Architecture = DENSE
@@ -78,6 +79,7 @@ class Setup:
         fla_version = self.fla_version and Version(self.fla_version)
         monkeypatch.setattr(kernels, "_flash_linear_attention_version", lambda: fla_version)
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: self.has_onednn)
+        monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: self.has_bf16)
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", self.tf32_override)
 
     def require(self, name):
@@ -101,7 +103,7 @@ class Setup:
                     dtype, self.model.hidden_size, self.model.layers[1].mlp.ffn_hidden_size
                 ),
                 "cuda_graphs": chosen.cuda_graphs and kernels.can_capture_decoding(dtype, self.model),
-                "compile": chosen.compile,
+                "compile": kernels.uses_compile(dtype, self.model),
                 "transformer_engine": kernels.uses_transformer_engine(dtype, self.model),
                 "overlap_grad_reduce": kernels.uses_overlap_grad_reduce(self.layout, self.num_ranks),
                 "onednn": kernels.is_on("onednn", dtype),
@@ -127,6 +129,7 @@ RUNS = [
     ("cuda_graphs", Setup(model=MOE)),
     ("cuda_graphs", Setup(capability=(10, 0), model=MOE)),
     ("compile", replace(TURING, dtype=torch.float32)),
+    ("compile", replace(CPU_BF16, model=replace(DENSE, hidden_size=256))),
     ("transformer_engine", Setup()),
     ("transformer_engine", replace(FP32, tf32_override="0")),
     ("transformer_engine", Setup(model=with_attention(qkv_bias=True))),
@@ -134,6 +137,7 @@ RUNS = [
     ("overlap_grad_reduce", FP32),
     ("overlap_grad_reduce", Setup(layout=Layout(cp=2))),
     ("onednn", CPU),
+    ("onednn", CPU_BF16),
     ("flash_linear_attention", Setup(model=DELTA_NET)),
     ("flash_linear_attention", Setup(model=DELTA_NET, capability=(8, 0), fla_version="0.10.0")),
     ("flash_attention", Setup(model=DELTA_NET)),
@@ -160,7 +164,9 @@ REFUSED = [  # the path, where it cannot run, and the message from "needs" on
     ("cuda_graphs", Setup(model=UNALIGNED_MOE), "kernels.grouped_experts for an MoE model"),
     ("cuda_graphs", Setup(model=MOE, grouped_experts=False), "kernels.grouped_experts for an MoE model"),
     ("cuda_graphs", Setup(capability=(8, 0), model=MOE), "a Hopper or Blackwell GPU"),
-    ("compile", CPU, "a GPU"),
+    ("compile", replace(CPU_BF16, has_compiler=False), "a GPU, or a C++ compiler"),
+    ("compile", CPU, "bfloat16 on CPU ranks. Set model.dtype=bfloat16"),
+    ("compile", CPU_BF16, "a hidden size of 256 or more on CPU ranks"),
     ("compile", Setup(has_triton=False), "Triton"),
     ("compile", Setup(has_compiler=False), "Triton, and a C compiler"),
     ("transformer_engine", CPU_BF16, "a GPU"),
@@ -180,7 +186,11 @@ REFUSED = [  # the path, where it cannot run, and the message from "needs" on
     ("overlap_grad_reduce", Setup(layout=Layout(strategy="fsdp2")), "Megatron's distributed optimizer. Set actor.st"),
     ("onednn", FP32, "CPU ranks with oneDNN"),
     ("onednn", replace(CPU, has_onednn=False), "CPU ranks with oneDNN"),
-    ("onednn", CPU_BF16, "float32. Set model.dtype=float32, or leave kernels.onednn out."),
+    (
+        "onednn",
+        replace(CPU_BF16, has_bf16=False),
+        "float32 on this processor. Set model.dtype=float32, or leave kernels.onednn out.",
+    ),
     ("flash_linear_attention", replace(CPU_BF16, model=DELTA_NET), "a GPU"),
     ("flash_linear_attention", replace(TURING, model=DELTA_NET), "an Ampere GPU"),
     ("flash_linear_attention", Setup(model=DELTA_NET, has_compiler=False), "Triton, and a C compiler"),
@@ -227,7 +237,7 @@ def test_null_and_false_are_never_refused(monkeypatch, setting):
     ("overrides", "message"),
     [
         (["kernels.cuda_graphs=true"], "kernels.cuda_graphs=true needs a GPU"),
-        (["kernels.onednn=true", "model.dtype=bfloat16"], "kernels.onednn=true needs float32"),
+        (["kernels.compile=true"], "kernels.compile=true needs "),
         (["kernels.paged_attention=true", "model.dtype=bfloat16"], "kernels.paged_attention=true needs float32"),
     ],
 )

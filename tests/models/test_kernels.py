@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megarlhf import Layout, build_actor
 from megarlhf.commands import doctor
 from megarlhf.models import kernels
-from megarlhf.models.kernels import fused, using_kernels
+from megarlhf.models.kernels import compile_function, compiling_on_cpu, using_kernels
 from megarlhf.models.layers import activations, linear, rotary
 from megarlhf.models.layers.flash_attention import merge_attention
 from megarlhf.rollout import decoder, sampling
@@ -170,7 +170,8 @@ def test_each_fused_function_is_one_graph_with_the_same_results(zoo, monkeypatch
         return outputs, rotated, torch.autograd.grad(outputs.sin().sum() + rotated.sin().sum(), hidden)
 
     plain = head_and_rotary()
-    with using_kernels(replace(doctor.PLAIN, compile=True)):
+    monkeypatch.setattr(type(actor.model), "compiles", True)
+    with using_kernels(replace(doctor.PLAIN, compile=True)), compiling_on_cpu(True):
         torch.testing.assert_close(head_and_rotary(), plain)
         assert generation.generate(PROMPTS, settings).groups == expected.groups
         gate_up, weights = torch.randn(5, 8), torch.rand(5)
@@ -190,8 +191,8 @@ def test_the_raised_recompile_limit_holds_in_another_thread_as_cudas_backward_is
     graphs = []
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", partial(compile, backend=lambda graph, _: graphs.append(graph) or graph))
-    shift = fused(lambda values, name: values + len(name))
-    with using_kernels(replace(doctor.PLAIN, compile=True)), ThreadPoolExecutor(1) as thread:
+    shift = compile_function(lambda values, name: values + len(name))
+    with ThreadPoolExecutor(1) as thread:
         shift(torch.ones(2), "")
         for length in range(1, 12):  # each is a version of its own, and Dynamo's default allows 8
             thread.submit(shift, torch.ones(2), "x" * length).result()

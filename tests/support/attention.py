@@ -25,7 +25,7 @@ def heads(device, dtype):
 FEATURES = [
     {},
     {"window": 1},
-    {"window": 96},
+    {"window": 128},
     {"window": 155},
     {"sinks": True},
     {"window": 5, "sinks": True},

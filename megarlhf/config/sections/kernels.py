@@ -18,7 +18,9 @@ class KernelConfig(Section):
     paged_attention: bool | None = setting(None, "Decode from the paged KV cache in place; on a GPU, with Triton.")
     grouped_experts: bool | None = setting(None, "One grouped GEMM for all of a rank's MoE experts, in bfloat16.")
     cuda_graphs: bool | None = setting(None, "Replay the rollout's decode step as a CUDA graph.")
-    compile: bool | None = setting(None, "Fuse RoPE, SwiGLU, the LM head's softmax and sampling with `torch.compile`.")
+    compile: bool | None = setting(
+        None, "Fuse RoPE, SwiGLU, the LM head's softmax and sampling with `torch.compile`; on CPU, in bfloat16."
+    )
     transformer_engine: bool | None = setting(None, "Train and score with Transformer Engine's linear and norm layers.")
     overlap_grad_reduce: bool | None = setting(
         None, "Overlap the gradients' reduction over the dp ranks with backward.", training_only=True

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megarlhf.models.kernels import Unmet, kernels
+from megarlhf.models.kernels import Unmet, is_fusing
 from megarlhf.models.kinds.kind import ActivationBytes, LayerKind, PassSizes
 from megarlhf.models.layers.activations import ClampedSwiGLU, GatedActivation, activate, activation_named, swiglu
 from megarlhf.models.layers.layer_inputs import LayerInputs
@@ -68,7 +68,7 @@ class MLPModule(nn.Module):
     def __init__(self, kind: MLP, modules: ModuleBuilder) -> None:
         super().__init__()
         self._activate: Callable[[Tensor], Tensor] = partial(activate, kind.activation)
-        if kind.activation is swiglu and kernels().compile:
+        if kind.activation is swiglu and is_fusing():
             from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 
             self._activate = partial(bias_swiglu_impl, bias=None)

@@ -31,14 +31,21 @@ class DecoderLayer(nn.Module):
     def forward(self, hidden_states: Tensor, packed_seq_params: LayerInputs, **unused: Any) -> tuple[Tensor, None]:
         """Return the new hidden states, and no context for cross-attention."""
         inputs = packed_seq_params
-        hidden = hidden_states
+        index = self.layer_number - 1
+        if index in inputs.compiled_layers:
+            hidden = inputs.compiled_layers[index](self, hidden_states)
+        else:
+            hidden = self.transform(hidden_states, inputs)
+        if inputs.after_layer:
+            hidden = inputs.after_layer(index, hidden)
+        return hidden, None
+
+    def transform(self, hidden: Tensor, inputs: LayerInputs) -> Tensor:
+        """Add the output of attention to the hidden states, and then that of the MLP."""
         attended = self.self_attention(_normalized(hidden, self.input_layernorm), inputs)
         hidden = hidden + _normalized(attended, self.attention_output_norm)
         transformed = self.mlp(_normalized(hidden, self.pre_mlp_layernorm), inputs)
-        hidden = hidden + _normalized(transformed, self.mlp_output_norm)
-        if inputs.after_layer:
-            hidden = inputs.after_layer(self.layer_number - 1, hidden)
-        return hidden, None
+        return hidden + _normalized(transformed, self.mlp_output_norm)
 
 
 def _normalized(hidden: Tensor, norm: nn.Module | None) -> Tensor:

@@ -1,6 +1,6 @@
 """What a layer's modules get in one forward pass, besides the hidden states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -30,6 +30,8 @@ class LayerInputs:
     route: RoutingHook | None = None
     # Given a layer's index and its output, it returns what the model goes on with, which may have image features added.
     after_layer: Callable[[int, Tensor], Tensor] | None = None
+    # By a layer's index: what to call with the layer and its input, in place of its `transform`. It is internal.
+    compiled_layers: Mapping[int, Callable[..., Tensor]] = field(default_factory=dict)
     _cos_sin: dict[RotaryEmbedding, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def rotate(self, states: Tensor, rotary: RotaryEmbedding) -> Tensor:

@@ -8,19 +8,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarlhf.models.kernels import is_on
+from megarlhf.models.kernels import is_fusing, is_on
+from megarlhf.models.layers.cpp import cpp_function
 
 _FEW_TOKENS = 48  # about a decoding step's on CPU
 _MIN_ONEDNN_ELEMENTS = 2**14  # of a weight; below that, setting oneDNN up for a shape takes longer than the product
+_MAX_CPP_TOKENS = 8  # beyond that, oneDNN's bf16 instructions outweigh the time that it takes to start
 
 
 def project(inputs: Tensor, weight: Tensor) -> Tensor:
     """Return `inputs @ weight.T`, for a caller that needs no gradients."""
-    if hasattr(weight, "packed") or (suits_onednn(weight) and _mkl_skips_avx512()):
-        return torch.ops.mkldnn._linear_pointwise(inputs, getattr(weight, "packed", weight), None, "none", [], "")
+    packed = getattr(weight, "packed", None)
+    if torch.compiler.is_compiling():
+        return torch.ops.megarlhf.project(inputs, weight, packed)
+    if packed is not None:
+        has_cpp = weight.dtype == torch.bfloat16 and is_fusing()
+        return _project_in_decoding(inputs, weight, packed) if has_cpp else _onednn_linear(inputs, packed)
+    if suits_onednn(weight) and weight.dtype == torch.float32 and _mkl_skips_avx512():  # bf16 never goes to MKL
+        return _onednn_linear(inputs, weight)
     if inputs.is_cuda or len(inputs) > _FEW_TOKENS:
         return inputs @ weight.T
     return (weight @ inputs.T).T.contiguous()  # MKL repacks the right-hand matrix, so the small one goes there
+
+
+def _project_in_decoding(inputs: Tensor, weight: Tensor, packed: Tensor | None) -> Tensor:
+    """Return `project` in bf16, on a CPU that has a compiler."""
+    num_tokens, width = inputs.shape
+    num_rows = weight.shape[0]
+    if num_tokens > _MAX_CPP_TOKENS or width % 32 or num_rows % 4 or not weight.is_contiguous():
+        return inputs @ weight.T if packed is None else _onednn_linear(inputs, packed)
+    inputs = inputs.contiguous()
+    outputs = inputs.new_empty(num_tokens, num_rows)
+    product = cpp_function("few_tokens_product.cpp", "project", 7)
+    product(
+        inputs.data_ptr(), weight.data_ptr(), outputs.data_ptr(), num_tokens, num_rows, width, torch.get_num_threads()
+    )
+    return outputs
+
+
+# As an operator of our own, the compiler leaves it alone. It would give a packed weight strides, and so break it.
+_operators = torch.library.Library("megarlhf", "FRAGMENT")
+_operators.define("project(Tensor inputs, Tensor weight, Tensor? packed) -> Tensor", tags=[torch.Tag.flexible_layout])
+_operators.impl("project", _project_in_decoding, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "megarlhf::project", lambda inputs, weight, _: inputs.new_empty(inputs.shape[0], weight.shape[0]), lib=_operators
+)
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
 
 
 def project_with_grad(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -105,7 +105,7 @@ class _LogProbs(torch.autograd.Function):
         vocab, temperature, with_entropy = ctx.settings
         grad_log_prob, grad_entropy = (grad / temperature).T[:, :, None]
         grad_hidden = torch.zeros_like(hidden)  # this shard's part of it; `Transformer.forward` sums the TP ranks'
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_weight = None
         for chunk in vocab.token_chunks(hidden):
             grad_logits = _logits_gradient(
                 project(hidden[chunk], weight),
@@ -119,10 +119,17 @@ class _LogProbs(torch.autograd.Function):
             )
             grad_logits[:, vocab.size :] = 0
             grad_hidden[chunk] = project(grad_logits, weight.T)
-            if grad_weight is not None:
-                grad_weight += project(grad_logits.T, hidden[chunk].T)
+            if ctx.needs_input_grad[1]:
+                grad_weight = _add_in_fp32(grad_weight, project(grad_logits.T, hidden[chunk].T))
             del grad_logits
+        if ctx.needs_input_grad[1] and grad_weight is None:  # there is no token, or this shard is empty
+            grad_weight = torch.zeros_like(weight)
         return grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype), None, None, None, None
+
+
+def _add_in_fp32(total: Tensor | None, part: Tensor) -> Tensor:
+    """Add to a running sum, which is None at first. A sum of one part stays in that part's dtype."""
+    return part if total is None else total.float().add_(part)
 
 
 def _pad_tokens(per_token: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ class ModuleBuilder:
 
         linear = TELayerNormColumnParallelLinear if self.with_transformer_engine else ColumnLinear
         sizes = input_size or self.hidden_size, output_size * self.tp
-        return linear(*sizes, gather_output=False, bias=bias, **self._linear_options)
+        return self._marked(linear(*sizes, gather_output=False, bias=bias, **self._linear_options))
 
     def row_linear(self, input_size: int, bias: bool = False) -> Any:
         """Return a linear layer from a rank's inputs back to the hidden states, which sums over the TP ranks."""
@@ -63,7 +63,11 @@ class ModuleBuilder:
 
         linear = TERowParallelLinear if self.with_transformer_engine else RowLinear
         sizes = input_size * self.tp, self.hidden_size
-        return linear(*sizes, input_is_parallel=True, bias=bias, **self._linear_options)
+        return self._marked(linear(*sizes, input_is_parallel=True, bias=bias, **self._linear_options))
+
+    def _marked(self, linear: Any) -> Any:
+        linear.decodes_alone = self.decodes and self.tp == 1
+        return linear
 
     @property
     def _linear_options(self) -> dict[str, Any]:

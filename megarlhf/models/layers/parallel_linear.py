@@ -11,6 +11,16 @@ from megarlhf.models.layers.linear import Projection, project, suits_onednn
 class _ProjectMixin:
     """Replaces the product in a Megatron linear layer by `project`, wherever that product includes no collective."""
 
+    weight: Tensor
+    bias: Tensor | None
+    decodes_alone = False  # in generation without TP, where Megatron's code around the product is only overhead
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        if not self.decodes_alone:
+            return super().forward(input_)  # type: ignore[misc]
+        output = project(input_[:, 0], self.weight)[:, None]
+        return (output if self.bias is None else output + self.bias), None
+
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
         if input.is_inference() and not options["sequence_parallel"]:
             output = project(input[:, 0], weight)[:, None]

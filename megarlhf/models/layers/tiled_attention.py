@@ -13,11 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megarlhf.models.kernels import is_fusing
+from megarlhf.models.layers import bf16_tiles
 from megarlhf.models.layers.attention_options import PLAIN_ATTENTION, AttentionOptions, explicit_attention
 from megarlhf.models.layers.segments import Segment, last_tokens, with_spans
 from megarlhf.parallel.device import to_device
 
-_TILE_SIZE = {"cpu": 96, "cuda": 256}  # queries; a smaller tile computes fewer masked scores, in more calls
+_TILE_SIZE = {"cpu": 128, "cuda": 256}  # queries; a smaller tile computes fewer masked scores, in more calls
+_MAX_KEPT_MASK_BYTES = 2**22  # on a CPU, a short micro-batch's masks are made once for all layers
 
 
 class Tile(NamedTuple):
@@ -65,6 +68,9 @@ class TiledAttention:
         self._indices = torch.arange(sum(lengths), dtype=torch.int32, device=device)
         self._indices_in_sequence = self._indices + bounds[-1]
         self._window = window
+        mask_bytes = tile_size * sum(span.stop - span.start for tile in self.tiles for span in tile.key_spans)
+        keeps_masks = device.type == "cpu" and mask_bytes <= _MAX_KEPT_MASK_BYTES
+        self._kept_masks = {tile.queries.start: self._make_mask(tile) for tile in self.tiles if keeps_masks}
 
     def __call__(
         self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions = PLAIN_ATTENTION
@@ -75,6 +81,9 @@ class TiledAttention:
 
     def mask(self, tile: Tile) -> Tensor:
         """Return `[queries, keys]`, which is true where a query of the tile attends to one of its gathered keys."""
+        return self._kept_masks[tile.queries.start] if self._kept_masks else self._make_mask(tile)
+
+    def _make_mask(self, tile: Tile) -> Tensor:
         segment_start, prefix_start, prefix_stop, trunk_start, trunk_stop, shared_length = self._bounds[:, tile.queries]
         keys = tile.gather(self._indices)
         in_own_segment = (segment_start <= keys) & (keys <= self._indices[tile.queries, None])
@@ -99,7 +108,7 @@ def _union(spans: Iterable[range]) -> list[slice]:
 
 
 class _TileByTile(torch.autograd.Function):
-    """All tiles of a `TiledAttention` as one operation. Backward computes in fp32 at least."""
+    """All tiles of a `TiledAttention` as one operation. Backward sums in fp32 at least."""
 
     @staticmethod
     def forward(
@@ -113,8 +122,14 @@ class _TileByTile(torch.autograd.Function):
     ) -> Tensor:
         options = AttentionOptions(softcap=softcap, sinks=sinks)
         output = torch.empty_like(query)
+        ctx.by_bf16_products = (
+            query.dtype == torch.bfloat16 and query.is_cpu and is_fusing() and options.has_plain_softmax
+        )
         for tile in tiling.tiles:
             inputs = (query[tile.queries], tile.gather(key), tile.gather(value))
+            if ctx.by_bf16_products:
+                output[tile.queries] = bf16_tiles.attend_tile(*inputs, tiling.mask(tile))
+                continue
             q, k, v = (states.transpose(0, 1)[None] for states in inputs)  # `[1, heads, tokens, head_dim]`
             if options.has_plain_softmax:
                 tile_output = F.scaled_dot_product_attention(q, k, v, tiling.mask(tile), enable_gqa=True)
@@ -132,14 +147,25 @@ class _TileByTile(torch.autograd.Function):
         compute_dtype = torch.promote_types(dtype, torch.float32)
         *states, sinks = ctx.saved_tensors
         options = AttentionOptions(softcap=ctx.softcap, sinks=sinks)
-        query, key, value, grad = (tensor.to(compute_dtype) for tensor in (*states, grad))
+        query, key, value, grad = (
+            tensor.to(dtype if ctx.by_bf16_products else compute_dtype) for tensor in (*states, grad)
+        )
         grad_query = torch.empty_like(query)
-        grad_key = torch.zeros_like(key)
-        grad_value = torch.zeros_like(value)
+        grad_key = torch.zeros_like(key, dtype=compute_dtype)
+        grad_value = torch.zeros_like(value, dtype=compute_dtype)
         grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=compute_dtype)
         for tile in ctx.tiling.tiles:
-            inputs = (query[tile.queries], tile.gather(key), tile.gather(value))
-            gradients = _tile_gradients(grad[tile.queries], *inputs, ctx.tiling.mask(tile), options)
+            inputs = (
+                grad[tile.queries],
+                query[tile.queries],
+                tile.gather(key),
+                tile.gather(value),
+                ctx.tiling.mask(tile),
+            )
+            if ctx.by_bf16_products:
+                gradients = _TileGradients(*bf16_tiles.tile_gradients(*inputs))
+            else:
+                gradients = _tile_gradients(*inputs, options)
             grad_query[tile.queries] = gradients.query
             tile.scatter_add(grad_key, gradients.key)
             tile.scatter_add(grad_value, gradients.value)
@@ -155,7 +181,7 @@ class _TileGradients(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    sinks: Tensor | None
+    sinks: Tensor | None = None
 
 
 def _tile_gradients(

@@ -1,0 +1,29 @@
+"""The C++ of compiled decoding on a CPU, for the two products that PyTorch has no fast bf16 kernel for."""
+
+import ctypes
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from megarlhf.models.kernels import cpp_compiler
+
+
+@cache
+def cpp_function(file: str, name: str, num_arguments: int, **constants: int) -> Callable[..., None]:
+    """Return a function of one of this folder's files. Each of its arguments is an address or a 64-bit integer."""
+    function = getattr(_compile(file, **constants), name)
+    function.argtypes = [ctypes.c_int64] * num_arguments
+    return function
+
+
+@cache
+def _compile(file: str, **constants: int) -> ctypes.CDLL:
+    """Compile a file for this very processor, which takes under a second, and load it."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "library.so")
+        options = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
+        options += [f"-D{name}={value}" for name, value in constants.items()]
+        subprocess.run([cpp_compiler(), *options, Path(__file__).with_name(file), "-o", library], check=True)
+        return ctypes.CDLL(str(library))
