@@ -18,12 +18,14 @@ from megarlhf.config.sections.algorithm import AlgorithmConfig
 
 @dataclass(frozen=True)
 class AdvantageInputs:
-    """A whole batch's rewards, in host memory."""
+    """The rewards of some whole groups, in host memory. A user's estimator gets all of the batch's."""
 
     token_rewards: Tensor  # for each trained token: the KL penalty, and the score where it was earned
     scores: Tensor  # for each response
     ragged: Ragged
     values: Tensor | None = None  # the critic's, for each trained token
+    # From a value for each of these responses to one for each of the whole batch's. It is internal.
+    gather: Callable[[Tensor], Tensor] = torch.as_tensor
 
     def total_rewards_by_group(self) -> tuple[Tensor, ...]:
         """Return, for each group, the sum of the token rewards of each of its responses."""
@@ -62,7 +64,7 @@ def gae_advantages(inputs: AdvantageInputs, config: AlgorithmConfig) -> Advantag
     returns = lambda_returns(
         inputs.token_rewards, inputs.values, ragged.tokens_left(), ragged.max_length, config.gamma, config.lam
     )
-    return AdvantageOutputs(whiten(returns - inputs.values, inputs.scores), returns)
+    return AdvantageOutputs(whiten(returns - inputs.values, inputs), returns)
 
 
 @register_estimator("grpo")
@@ -75,7 +77,7 @@ def grpo_advantages(inputs: AdvantageInputs, config: AlgorithmConfig) -> Advanta
             advantages.append(_subtract_mean(totals) / (totals.std() + 1e-6))
         else:
             advantages.append(_subtract_mean(totals))
-    return AdvantageOutputs(inputs.ragged.to_tokens(torch.cat(advantages)))
+    return AdvantageOutputs(_to_tokens(advantages, inputs))
 
 
 @register_estimator("rloo")
@@ -84,7 +86,7 @@ def rloo_advantages(inputs: AdvantageInputs, config: AlgorithmConfig) -> Advanta
     advantages = [
         _subtract_mean(totals) * len(totals) / (len(totals) - 1) for totals in inputs.total_rewards_by_group()
     ]
-    return AdvantageOutputs(inputs.ragged.to_tokens(torch.cat(advantages)))
+    return AdvantageOutputs(_to_tokens(advantages, inputs))
 
 
 @register_estimator("reinforce")
@@ -98,15 +100,38 @@ def reinforce_plus_plus_advantages(inputs: AdvantageInputs, config: AlgorithmCon
     """REINFORCE++: each token's discounted return, whitened over the batch."""
     ragged = inputs.ragged
     returns = discounted_sums(inputs.token_rewards, ragged.tokens_left(), ragged.max_length, config.gamma)
-    return AdvantageOutputs(whiten(returns, inputs.scores))
+    return AdvantageOutputs(whiten(returns, inputs))
 
 
-def whiten(per_token: Tensor, scores: Tensor) -> Tensor:
+def whiten(per_token: Tensor, inputs: AdvantageInputs) -> Tensor:
     """Give a batch's per-token values zero mean and unit variance. If its scores are all equal, never scale them up."""
-    variance = per_token.var() if len(per_token) > 1 else per_token.new_zeros(())
-    if are_equal(scores):
+    deviations, variance = _deviations_and_variance(per_token, inputs, correction=1)
+    if are_equal(inputs.gather(inputs.scores)):
         variance = variance.clamp(min=1)
-    return _subtract_mean(per_token) * torch.rsqrt(variance + 1e-8)
+    return deviations * torch.rsqrt(variance + 1e-8)
+
+
+def explained_variance(returns: Tensor, inputs: AdvantageInputs) -> float:
+    """Return the share of the batch's variance of returns that the critic's values explain."""
+    assert inputs.values is not None
+    _, unexplained = _deviations_and_variance(returns - inputs.values, inputs, correction=0)
+    _, total = _deviations_and_variance(returns, inputs, correction=0)
+    return 1 - float(unexplained / (total + 1e-5))
+
+
+def _deviations_and_variance(per_token: Tensor, inputs: AdvantageInputs, correction: int) -> tuple[Tensor, Tensor]:
+    """Return per-token values less their mean over the whole batch, and their variance. Equal ones give exact zeros."""
+    ragged = inputs.ragged
+    num_tokens = int(inputs.gather(ragged.lengths).sum())
+    offsets = per_token - inputs.gather(per_token[ragged.starts])[0]
+    deviations = offsets - inputs.gather(ragged.sum_by_response(offsets)).sum() / num_tokens
+    squares = inputs.gather(ragged.sum_by_response(deviations.square())).sum()
+    return deviations, squares / max(num_tokens - correction, 1)
+
+
+def _to_tokens(by_group: list[Tensor], inputs: AdvantageInputs) -> Tensor:
+    """Return each response's value for each of its tokens. A rank may have no groups at all."""
+    return inputs.ragged.to_tokens(torch.cat([inputs.token_rewards[:0], *by_group]))
 
 
 def _subtract_mean(values: Tensor) -> Tensor:

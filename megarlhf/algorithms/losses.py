@@ -7,8 +7,8 @@ from megarlhf.algorithms.ragged import Ragged
 from megarlhf.algorithms.response_spans import ResponseSpans
 
 
-def token_weights(ragged: Ragged, loss_agg_mode: str, scale_factor: float | None = None) -> Tensor:
-    """Return the weight of each token's loss in a mini-batch.
+def response_weights(ragged: Ragged, loss_agg_mode: str, scale_factor: float | None = None) -> Tensor:
+    """Return, for each response of a mini-batch, the weight of each of its tokens' losses.
 
     The weights come from the whole mini-batch, so the weighted sum does not depend on how it is cut into micro-batches.
     Only `seq-mean-token-sum-norm` reads `scale_factor`.
@@ -26,11 +26,11 @@ def token_weights(ragged: Ragged, loss_agg_mode: str, scale_factor: float | None
         per_response = torch.ones_like(lengths)
     else:  # seq-mean-token-sum
         per_response = torch.ones_like(lengths) / num_responses
-    return ragged.to_tokens(per_response)
+    return per_response
 
 
 def weights_after_rejection(weights: Tensor, spans: ResponseSpans, loss_agg_mode: str) -> Tensor:
-    """Return a micro-batch's `token_weights`, with 0 for the tokens that `spans` does not keep.
+    """Return the weights of a micro-batch's tokens, with 0 for the tokens that `spans` does not keep.
 
     A response's own mean is over its kept tokens. The mini-batch's counts of tokens and responses stay as they were.
     """

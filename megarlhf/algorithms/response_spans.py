@@ -26,7 +26,8 @@ class ResponseSpans:
     @classmethod
     def of(cls, ragged: Ragged, to_device: Callable[[Tensor], Tensor] = torch.as_tensor) -> "ResponseSpans":
         """Return the spans of all responses of a batch."""
-        return cls(to_device(ragged.to_tokens(ragged.lengths)), to_device(ragged.tokens_left()), ragged.max_length)
+        ragged = ragged.moved(to_device)
+        return cls(ragged.to_tokens(ragged.lengths), ragged.tokens_left(), ragged.max_length)
 
     def select(self, index: Tensor) -> "ResponseSpans":
         """Return the spans of some whole responses, from the indices of their tokens."""

@@ -37,11 +37,6 @@ def discounted_sums(terms: Tensor, tokens_left: Tensor, max_length: int, discoun
     return terms
 
 
-def explained_variance(values: Tensor, returns: Tensor) -> float:
-    """Return the share of the returns' variance that the critic's values explain."""
-    return 1 - float((returns - values).var(correction=0) / (returns.var(correction=0) + 1e-5))
-
-
 def _look_ahead(per_token: Tensor, tokens_left: Tensor, distance: int) -> Tensor:
     """Return the value `distance` tokens later, or zero past the end of the response."""
     return per_token.roll(-distance).masked_fill(tokens_left < distance, 0)

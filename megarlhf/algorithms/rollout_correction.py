@@ -68,13 +68,15 @@ def correct(
     return Correction(weights, is_truncated, is_kept, token_metrics, response_metrics)
 
 
-def mean_weight_of(log_ratios: Tensor, spans: ResponseSpans, config: RolloutCorrectionConfig) -> float:
-    """Return what normalises a batch's weights: their mean over its tokens or responses, or 1 if all are next to 0."""
-    weights, _ = _bound(_ratios(log_ratios, spans, config), config)
-    if config.rollout_is == "sequence":
-        weights = weights[spans.tokens_left == 0]
-    mean = float(weights.mean())
-    return mean if mean > 1e-8 else 1.0
+def staleness_weights(log_ratios: Tensor, is_stale: Tensor, config: RolloutCorrectionConfig) -> Correction:
+    """Return the correction that weighs each stale token by its ratio, within the bounds, and the others by 1."""
+    weights, is_truncated = _bound(_clamped(log_ratios).exp(), config)
+    return Correction(torch.where(is_stale, weights, 1), is_truncated & is_stale)
+
+
+def importance_weights(log_ratios: Tensor, spans: ResponseSpans, config: RolloutCorrectionConfig) -> Tensor:
+    """Return each token's importance weight within its bounds, before any normalisation."""
+    return _bound(_ratios(log_ratios, spans, config), config)[0]
 
 
 def with_weight_spread(means: dict[str, float]) -> dict[str, float]:

@@ -102,7 +102,7 @@ def _mark_trained_tokens(response: Response, tokenizer: Any) -> Iterator[str]:
         for trained, run in groupby(zip(is_trained[span], response.tokens[span], strict=True), lambda pair: pair[0]):
             yield f"    {'trained' if trained else 'context'}, {_describe_tokens([pair[1] for pair in run], tokenizer)}"
 
-    yield from lines(slice(len(response.trunk)))
+    yield from lines(slice(response.trunk_length))
     for fork, span in response.branch_spans():
         yield f"    An earlier turn as it is served, after the prompt and the first {fork} tokens above:"
         yield from lines(span)

@@ -39,7 +39,7 @@ class Example:
     prompt: Prompt
     group: Group
     references: list[str] = field(default_factory=list)  # for BLEU and ROUGE
-    texts: list[str] = field(default_factory=list)  # of each response
+    texts: Sequence[str] = field(default_factory=list)  # of each response
     truncated: list[bool] = field(default_factory=list)  # whether each response was cut at the length limit
     scores: list[float] | None = None  # of each response, as logged
     wins: Pairs = field(default_factory=list)  # (winner, loser), as indices of responses

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
+import numpy as np
+
 from megarlhf.data.response import Response
 
 
@@ -26,6 +28,11 @@ def responses_of(groups: Sequence[Group]) -> list[Response]:
 def trained_lengths(groups: Sequence[Group]) -> list[list[int]]:
     """Return, for each group, the number of trained tokens in each of its responses."""
     return [[response.num_trained for response in responses_of([group])] for group in groups]
+
+
+def stored_log_probs(groups: Sequence[Group]) -> np.ndarray:
+    """Return the log-prob of each trained token under the policy that wrote it, and NaN where that is unknown."""
+    return np.concatenate([response.trained_log_probs() for response in responses_of(groups)])
 
 
 def share_prefix(sequences: Sequence[list[int]], within: list[int] | None = None) -> Group:

@@ -12,7 +12,8 @@ class Batches:
     """Epochs laid end to end and cut into batches, so that no row is left out and only the last batch is short.
 
     A step takes one batch, unless dynamic sampling asks for more rounds. A run that is measured in epochs then has
-    fewer steps, and `steps` is the most that it can still reach.
+    fewer steps, and `steps` is the most that it can still reach. With partial rollouts a step takes only as many rows
+    as it has free places, so such a run has more steps than `steps` says at first.
     """
 
     def __init__(self, num_rows: int, config: Config) -> None:
@@ -21,7 +22,8 @@ class Batches:
         self._shuffle = config.data.shuffle
         self._seed = config.trainer.seed
         self._trainer = config.trainer
-        self.may_end_early = config.filters_groups and not config.trainer.total_steps
+        has_own_pace = config.filters_groups or bool(config.rollout.tokens_per_step)
+        self.is_length_open = has_own_pace and not config.trainer.total_steps
         self.resume(0, 0)
 
     def resume(self, step: int, rows_consumed: int) -> None:
@@ -44,6 +46,18 @@ class Batches:
         """Return the indices of the rows that a step begins with. Steps count from 1."""
         return self._rows_between(self.rows_consumed(step - 1), self.rows_consumed(step))
 
+    def take_first_round(self, step: int, num_unfinished: int) -> list[int]:
+        """Return the rows that a step begins with, when so many groups of earlier steps have a place in it."""
+        rows = self.rows_of_step(step)
+        if num_unfinished:
+            rows = rows[: max(self._batch_size - num_unfinished, 0)]
+            self.resume(step, self.rows_consumed(step - 1) + len(rows))
+        return rows
+
+    def has_run_out(self, step: int) -> bool:
+        """Return whether the present step has taken the last row of the last epoch."""
+        return not self._trainer.total_steps and self.rows_consumed(step) == self._total_rows
+
     def take_another_round(self, step: int) -> list[int]:
         """Give the present step the next batch too, and return its rows. There are none after the last epoch."""
         start = self.rows_consumed(step)
@@ -57,7 +71,7 @@ class Batches:
 
     def expected_steps(self, step: int) -> int:
         """Return the run's number of steps, if the rest take rows at the mean pace of those up to the present one."""
-        if not self.may_end_early or not step:
+        if not self.is_length_open or not step:
             return self.steps
         return math.ceil(step * self._total_rows / self.rows_consumed(step))
 

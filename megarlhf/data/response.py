@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,13 @@ class Branch(NamedTuple):
 
     start: int  # the index of its first token; it runs to the next branch's start, or to the end
     fork: int  # it follows the prompt and so many of the trunk's tokens
+
+
+class PolicySpan(NamedTuple):
+    """A stretch of a response that one version of our policy has sampled, within one training step."""
+
+    start: int  # the index of its first token; it runs to the next span's start, or to the end
+    version: int  # the number of optimizer steps that the policy had taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,17 +34,17 @@ class Response(Sequence[int]):
     turn sees it. Then come the `branches`: the earlier turns as they were new, each attending to a start of the trunk.
     """
 
-    tokens: list[int]
+    ids: list[int] | np.ndarray  # a sampled response has an array, which takes a tenth of a list's memory
     loss_mask: np.ndarray | None = None  # true for the tokens that are trained on; None trains on all
     log_probs: np.ndarray | None = None  # under the policy that wrote each token; NaN or None where unknown
-    policy_versions: np.ndarray | None = None  # the optimizer steps that this policy had taken; None if it is not ours
+    policy_spans: tuple[PolicySpan, ...] = ()  # none if that policy is not ours
     branches: tuple[Branch, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("loss_mask", "log_probs", "policy_versions"):
+        for name in ("loss_mask", "log_probs"):
             values = getattr(self, name)
-            if values is not None and len(values) != len(self.tokens):
-                raise ValueError(f"A response of {len(self.tokens)} tokens has {len(values)} entries in {name}.")
+            if values is not None and len(values) != len(self.ids):
+                raise ValueError(f"A response of {len(self.ids)} tokens has {len(values)} entries in {name}.")
         if self.loss_mask is not None and self.loss_mask.dtype != bool:
             raise ValueError(f"A loss mask holds booleans, not {self.loss_mask.dtype}.")
         if self.loss_mask is not None and not self.loss_mask.any():
@@ -47,50 +55,62 @@ class Response(Sequence[int]):
         """Return a response as it is, and plain token ids as a response in which every token is trained."""
         return tokens if isinstance(tokens, Response) else cls(list(tokens))
 
+    @classmethod
+    def sampled(cls, ids: np.ndarray, log_probs: np.ndarray, policy_spans: tuple[PolicySpan, ...]) -> "Response":
+        """Return a response of our own policy. The tokens without a log-prob are replies, and are not trained."""
+        is_reply = np.isnan(log_probs)
+        return cls(ids, ~is_reply if is_reply.any() else None, log_probs, policy_spans)
+
     @property
+    def tokens(self) -> list[int]:
+        """The token ids, as a list. Do not change it."""
+        return self[:] if isinstance(self.ids, np.ndarray) else self.ids
+
+    @cached_property
     def num_trained(self) -> int:
         """The number of tokens in the loss mask."""
-        return len(self.tokens) if self.loss_mask is None else int(self.loss_mask.sum())
+        return len(self.ids) if self.loss_mask is None else int(self.loss_mask.sum())
 
     @property
     def trunk(self) -> list[int]:
         """The tokens before the first branch, which for most responses is all."""
-        return self.tokens[: self.branches[0].start] if self.branches else self.tokens
+        return self[: self.trunk_length]
+
+    @property
+    def trunk_length(self) -> int:
+        """The number of tokens in the trunk."""
+        return self.branches[0].start if self.branches else len(self.ids)
 
     @property
     def num_inputs(self) -> int:
         """The number of tokens that a model is fed. The last of the trunk and of each branch is only predicted."""
-        return len(self.tokens) - 1 - len(self.branches)
+        return len(self.ids) - 1 - len(self.branches)
 
     def branch_spans(self) -> list[tuple[int, slice]]:
         """Return each branch's fork, and its slice of `tokens`."""
-        bounds = [*(branch.start for branch in self.branches), len(self.tokens)]
+        bounds = [*(branch.start for branch in self.branches), len(self.ids)]
         return [(branch.fork, slice(branch.start, bounds[index + 1])) for index, branch in enumerate(self.branches)]
 
-    def only_trained(self, per_token: list[int]) -> list[int]:
-        """Return the entries of a per-token list that belong to trained tokens."""
-        if self.loss_mask is None:
-            return per_token
-        return [entry for entry, is_trained in zip(per_token, self.loss_mask, strict=True) if is_trained]
+    def only_trained(self, per_token: np.ndarray) -> np.ndarray:
+        """Return the entries of a per-token array that belong to trained tokens."""
+        return per_token if self.loss_mask is None else per_token[self.loss_mask]
 
     def trained_log_probs(self) -> np.ndarray:
         """Return the writing policy's log-prob of each trained token, and NaN where it is unknown."""
-        return self._trained_entries(self.log_probs, unknown=np.nan)
+        return np.full(self.num_trained, np.nan) if self.log_probs is None else self.only_trained(self.log_probs)
 
     def trained_policy_versions(self) -> np.ndarray:
         """Return the version of the policy that wrote each trained token, and -1 if that policy is not ours."""
-        return self._trained_entries(self.policy_versions, unknown=-1)
-
-    def _trained_entries(self, per_token: np.ndarray | None, unknown: float) -> np.ndarray:
-        if per_token is None:
-            return np.full(self.num_trained, unknown)
-        return per_token if self.loss_mask is None else per_token[self.loss_mask]
+        versions = np.full(len(self.ids), -1, np.int32)
+        for start, version in self.policy_spans:
+            versions[start:] = version
+        return self.only_trained(versions)
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(self.ids)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.tokens[index]
+        return self.ids[index].tolist() if isinstance(self.ids, np.ndarray) else self.ids[index]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.tokens)
@@ -100,7 +120,7 @@ class Response(Sequence[int]):
         if not isinstance(other, Response | list):
             return NotImplemented
         response = Response.of(other)
-        positions = list(range(len(self)))
+        positions = np.arange(len(self))
         if self.tokens != response.tokens or self.branches != response.branches:
             return False
-        return self.only_trained(positions) == response.only_trained(positions)
+        return np.array_equal(self.only_trained(positions), response.only_trained(positions))

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
@@ -31,6 +31,7 @@ from megarlhf.engine.pipeline import forward_backward
 from megarlhf.engine.routing import ExpertLoad, Routing
 from megarlhf.models.adapter_export import export_adapter
 from megarlhf.models.export import export
+from megarlhf.models.layers.segments import indices_of
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.activity import activity
@@ -59,12 +60,44 @@ class TrainingProgress:
     untrained: bool = True  # whether the weights are still exactly those that it was built from
 
 
+class ComputingRanks(NamedTuple):
+    """The numbers of the responses whose outputs a rank sees in a pass, by the rank's number in the job."""
+
+    of_loss: dict[int, np.ndarray]  # all ranks of the last stage
+    of_outputs: dict[int, np.ndarray]  # one rank of each replica, which reports them
+
+
+class OwnOutputs:
+    """The first column of the outputs that one rank reports of a pass. Most ranks report none."""
+
+    def __init__(self) -> None:
+        self._by_first_output: dict[int, Tensor] = {}  # each response's, on the device
+
+    def add(self, micro_batch: MicroBatch, values: Tensor) -> None:
+        """Keep a micro-batch's outputs."""
+        by_response = values.split([len(outputs.logit_indices) for outputs in micro_batch.outputs])
+        for outputs, own_values in zip(micro_batch.outputs, by_response, strict=True):
+            self._by_first_output[outputs.first_output] = own_values
+
+    @property
+    def indices(self) -> Tensor:
+        """The indices of the outputs in the batch, in rising order."""
+        in_order = sorted(self._by_first_output.items())
+        return torch.from_numpy(indices_of(range(first, first + len(values)) for first, values in in_order))
+
+    @property
+    def values(self) -> Tensor:
+        """The outputs, in that order and in host memory."""
+        in_order = [self._by_first_output[first] for first in sorted(self._by_first_output)]
+        return torch.cat(in_order).cpu() if in_order else torch.zeros(0)
+
+
 class Role:
     """A Megatron model with its packer and, if it is trained, its optimizer.
 
     Every rank of the job constructs it, but only the members of its `rank_group` hold a `model`. All members call each
-    method together, with the same arguments. `forward` and the two `save_` methods may be called by all ranks of the
-    job; the other methods are for members only, within work that `rank_group` runs.
+    method together, with the same arguments. `forward`, `computing_ranks` and the two `save_` methods may be called by
+    all ranks of the job; the others are for members only, within work that `rank_group` runs.
     """
 
     purpose: Purpose
@@ -143,18 +176,33 @@ class Role:
         """Return the first column of the head's outputs for all groups: flat, in host memory, on every rank."""
 
         def run_on_members() -> Tensor:
-            return self._forward(groups, head, self._new_routing() if self.replays_routing else None)
+            own = self.forward_own(groups, head)
+            outputs = torch.zeros(sum(self.packer.count_outputs(response) for response in responses_of(groups)))
+            outputs[own.indices] = own.values
+            return world().sum(outputs)  # each entry is zero on all ranks but one, so the sum is exact
 
         return self.rank_group.run(run_on_members)
 
+    def forward_own(self, groups: Sequence[Group], head: Head) -> OwnOutputs:
+        """Run a forward pass, and return only the outputs that this rank reports."""
+        return self._forward(groups, head, self._new_routing() if self.replays_routing else None)
+
+    def computing_ranks(self, groups: Sequence[Group]) -> ComputingRanks:
+        """Return which ranks get to see the outputs of which responses in a pass. Any rank of the job may ask."""
+        by_replica = self.packer.responses_by_replica(groups)
+        members = list(zip(self.rank_group.ranks, self.mesh.all_coords, strict=True))
+        return ComputingRanks(
+            {rank: by_replica[coords.dp_rank] for rank, coords in members if self.mesh.runs_head(coords)},
+            {rank: by_replica[coords.dp_rank] for rank, coords in members if self.mesh.reports_outputs(coords)},
+        )
+
     @torch.no_grad()
-    def _forward(self, groups: Sequence[Group], head: Head, routing: Routing | None) -> Tensor:
-        outputs = self._new_outputs(groups)
+    def _forward(self, groups: Sequence[Group], head: Head, routing: Routing | None) -> OwnOutputs:
+        outputs = OwnOutputs()
         with self.weight_offload.on_device():
             self._run_micro_batches(groups, head, _no_loss, routing, outputs, forward_only=True)
-            self._share_outputs(outputs)
         drop_gathered(self.model)
-        return outputs.cpu()
+        return outputs
 
     @contextmanager
     def training(self) -> Iterator[Optimizer]:
@@ -164,20 +212,24 @@ class Role:
             yield self.optimizer
 
     def optimizer_step(
-        self, groups: Sequence[Group], head: Head, loss: MicroBatchLoss, lr: float, outputs_before: Tensor | None = None
+        self,
+        groups: Sequence[Group],
+        head: Head,
+        loss: MicroBatchLoss,
+        lr: float,
+        outputs_before: OwnOutputs | None = None,
     ) -> dict[str, float] | None:
         """Take one optimizer step on the sum of the micro-batches' losses. Return their metrics' sums and `grad_norm`.
 
-        If the loss or the gradient is not finite, no rank changes anything, and all return None. Either way the tensor
-        `outputs_before` is filled with what `forward` would have returned before the step.
+        If the loss or the gradient is not finite, no rank changes anything, and all return None. Either way
+        `outputs_before` is filled with what `forward_own` would have returned before the step.
 
         Until the role's first gradient that is not zero, the step leaves its weights as they are, whatever `lr` is.
         """
         with self.training() as optimizer:
-            outputs = self._new_outputs(groups)
             routing = self._routing_for_training(groups, head)
             optimizer.zero_grad()
-            micro_batch_metrics = self._run_micro_batches(groups, head, loss, routing, outputs, forward_only=False)
+            micro_batch_metrics = self._run_micro_batches(groups, head, loss, routing, outputs_before)
             metrics = self._sum_over_replicas(micro_batch_metrics)
             grad_norm = optimizer.reduce_gradients()  # even after a loss that is not finite: backward may have begun it
             expert_load = routing.finish() if routing else None
@@ -187,9 +239,6 @@ class Role:
                 self._apply_gradients(optimizer, lr, grad_norm, expert_load)
             else:
                 self.progress.skipped += 1
-            self._share_outputs(outputs)
-        if outputs_before is not None:
-            outputs_before.copy_(outputs)
         if not is_finite:
             return None
         return metrics | (expert_load.metrics() if expert_load else {}) | {"grad_norm": grad_norm}
@@ -230,48 +279,45 @@ class Role:
         head: Head,
         loss: MicroBatchLoss,
         routing: Routing | None,
-        all_outputs: Tensor,
-        forward_only: bool,
+        reported: OwnOutputs | None,
+        forward_only: bool = False,
     ) -> list[dict[str, Tensor]]:
         """Run this replica's micro-batches through the pipeline. The last stage returns each one's metrics.
 
-        One rank of the replica also writes the first column of their outputs to its places in `all_outputs`.
+        One rank of the replica also adds their outputs to `reported`.
         """
         model = self.model.train(not forward_only)
         mesh = self.mesh
-        indices_to_device = partial(to_device, dtype=torch.long)
         micro_batches = self.packer.micro_batches(groups, mesh.coords.dp_rank)
         model_inputs = model.input_builder(micro_batch.tokens for micro_batch in micro_batches)
 
         def forward_step(micro_batch: MicroBatch, chunk: int) -> tuple[Tensor, Callable[[Tensor], Any]]:
             """Megatron's `forward_step_func`: run one model chunk on this CP rank's part of a micro-batch."""
             activity.heartbeat()
-            length = len(micro_batch.tokens) // mesh.layout.cp
+            length = micro_batch.num_tokens // mesh.layout.cp
             own_tokens = slice(mesh.coords.cp_rank * length, (mesh.coords.cp_rank + 1) * length)
-            logit_indices = torch.tensor(micro_batch.logit_indices, dtype=torch.long) - own_tokens.start
-            own_outputs = ((logit_indices >= 0) & (logit_indices < length)).nonzero()[:, 0]
+            logit_indices = micro_batch.logit_indices - own_tokens.start
+            own_outputs = np.flatnonzero((logit_indices >= 0) & (logit_indices < length))
             route = routing.hook_for(micro_batch) if routing else None
             hidden = model(
                 **model_inputs(micro_batch, own_tokens),
-                logit_indices=indices_to_device(logit_indices[own_outputs]),
+                logit_indices=to_device(logit_indices[own_outputs]),
                 chunk=chunk,
                 route=route,
             )
-            return hidden, partial(loss_func, micro_batch, indices_to_device(own_outputs))
+            return hidden, partial(loss_func, micro_batch, own_outputs)
 
-        def loss_func(micro_batch: MicroBatch, own_outputs: Tensor, hidden: Tensor) -> tuple[Tensor, int, Any]:
+        def loss_func(micro_batch: MicroBatch, own_outputs: np.ndarray, hidden: Tensor) -> tuple[Tensor, int, Any]:
             """Megatron's `loss_func`, which the last stage calls: run the head, and then the loss."""
-            # A reward model predicts no token, and its head ignores the targets.
-            targets = indices_to_device(micro_batch.targets)[own_outputs] if micro_batch.targets else own_outputs
-            outputs = head(hidden, targets)
+            outputs = head(hidden, to_device(micro_batch.targets[own_outputs]))
+            index = to_device(micro_batch.output_indices)
             if mesh.layout.cp > 1:
                 # A loss needs whole responses. Each CP rank computes all of it, for the gradient of its own outputs.
-                whole = outputs.new_zeros(len(micro_batch.output_indices), outputs.shape[1])
-                whole = whole.index_copy(0, own_outputs, outputs)
+                whole = outputs.new_zeros(len(index), outputs.shape[1])
+                whole = whole.index_copy(0, to_device(own_outputs), outputs)
                 outputs = reduce_from_tensor_model_parallel_region(whole, group=mesh.cp_group)
-            index = indices_to_device(micro_batch.output_indices)
-            if mesh.is_output_rank:
-                all_outputs[index] = outputs[:, 0].detach()
+            if reported and mesh.is_output_rank:
+                reported.add(micro_batch, outputs[:, 0].detach())
             value, metrics = loss(outputs, index)
             detached = {name: metric.detach() for name, metric in {**metrics, _LOSS_KEY: value}.items()}
             # Our loss is already weighted. Under `calculate_per_token_loss` Megatron leaves it so, and ignores this.
@@ -280,24 +326,18 @@ class Role:
 
         return forward_backward(model, micro_batches, forward_step, forward_only)
 
-    def _new_outputs(self, groups: Sequence[Group]) -> Tensor:
-        """Return zeros on the device, one for each output of the groups."""
-        count = sum(self.packer.count_outputs(response) for response in responses_of(groups))
-        return torch.zeros(count, device=world().device)
-
-    def _share_outputs(self, outputs: Tensor) -> None:
-        """Give every rank of the role all outputs. Each entry is zero on all ranks but one, so the sum is exact."""
-        dist.all_reduce(outputs, group=self.mesh.role_group)
-
     def _sum_over_replicas(self, micro_batch_metrics: list[dict[str, Tensor]]) -> dict[str, float]:
         """Return each metric's sum over the micro-batches of all replicas, on every rank of the role."""
-        own = _metrics_to_host(micro_batch_metrics) if self.mesh.is_output_rank else []
-        totals: dict[str, float] = defaultdict(float)
-        for of_rank in world().all_gather(own):
-            for of_micro_batch in of_rank:
-                for name, value in of_micro_batch.items():
-                    totals[name] += value
-        return dict(totals)
+        own = _sum_by_name(_metrics_to_host(micro_batch_metrics)) if self.mesh.is_output_rank else {}
+        return _sum_by_name(world().all_gather(own))
+
+
+def _sum_by_name(all_metrics: list[dict[str, float]]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    for metrics in all_metrics:
+        for name, value in metrics.items():
+            totals[name] += value
+    return dict(totals)
 
 
 def _no_loss(outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

@@ -40,18 +40,22 @@ _HF_FOLDER = "huggingface"  # of the model's config and its tokenizer
 
 
 @torch.no_grad()
-def save_role(role: Role, folder: Path) -> dict[str, Any]:
+def save_role(role: Role, folder: Path, host_copy: list[TensorChunk] | None = None) -> dict[str, Any]:
     """Write a role's state, and return what a resume and `export_role` need besides the folder.
 
-    All ranks raise the same errors.
+    With a `host_copy`, the tensors are only added to that list, for `write_chunks`. All ranks raise the same errors.
     """
     with role.training() as optimizer:
         shards = [shard for shard in _param_shards(role, optimizer) if _is_written_here(role, optimizer, shard.name)]
-        write_chunks(folder, [*_chunks(role, shards), *_frozen_chunks(role)], world().host_group)
+        chunks = [*_chunks(role, shards), *_frozen_chunks(role)]
+        if host_copy is None:
+            write_chunks(folder, chunks, world().host_group)
+        else:
+            host_copy += (chunk.copy_to_host() for chunk in chunks)
         keys = list_exported_tensors(role.model)
 
     def write_hf_files() -> None:
-        (folder / _HF_FOLDER).mkdir()
+        (folder / _HF_FOLDER).mkdir(parents=True)
         # Few ever score with a run's critic, so how Transformers would pad for it is not worth a warning.
         write_config_and_tokenizer(role.model, keys, folder / _HF_FOLDER, warn_of_padding=role.purpose == "reward")
 

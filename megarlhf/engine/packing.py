@@ -8,16 +8,20 @@ for each response. Outputs are numbered through the whole batch, in order of gro
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import NamedTuple
 
+import numpy as np
+
 from megarlhf.data.group import Group
 from megarlhf.data.response import Response
 from megarlhf.errors import UserError
-from megarlhf.models.layers.segments import Segment
+from megarlhf.models.layers.segments import Segment, indices_of
 from megarlhf.parallel.layout import Layout
+
+Ids = Sequence[int] | np.ndarray
 
 
 class PlacedResponse(NamedTuple):
@@ -25,6 +29,7 @@ class PlacedResponse(NamedTuple):
 
     first_output: int  # the number of its first output in the batch
     index_in_group: int
+    number: int  # in the batch
 
 
 class GroupSlice(NamedTuple):
@@ -35,6 +40,14 @@ class GroupSlice(NamedTuple):
     num_tokens: int
 
 
+class ResponseOutputs(NamedTuple):
+    """Where in a micro-batch the head runs for one response."""
+
+    first_output: int  # the number of the first in the batch
+    logit_indices: np.ndarray  # indices of the micro-batch's tokens
+    targets: np.ndarray  # the token that each of those predicts; a reward model's head ignores it
+
+
 @dataclass
 class MicroBatch:
     """One packed sequence. It starts with the prefix that all of its prompts share, such as a system prompt.
@@ -42,16 +55,48 @@ class MicroBatch:
     Each prompt then adds `[the rest of the prompt | response 1 | … | response k]`. `segments` tells attention what
     each of those stretches may see: a response sees the shared prefix, its own prompt and itself. A response's
     branches follow it, and each also sees the start of its trunk.
+
+    It refers to its responses' ids without a copy. The properties make arrays of the whole when a pass needs them.
     """
 
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)  # position ids; each response starts right after its prompt
     segments: list[Segment] = field(default_factory=list)
+    ids_of_segments: list[Ids] = field(default_factory=list)
+    num_tokens: int = 0
     shared_prefix_length: int = 0
-    logit_indices: list[int] = field(default_factory=list)  # the indices into `tokens` at which the head runs
-    targets: list[int] = field(default_factory=list)  # the token that the head predicts at each of those indices
-    output_indices: list[int] = field(default_factory=list)  # the number of each of those outputs in the batch
+    outputs: list[ResponseOutputs] = field(default_factory=list)
     group_slices: list[GroupSlice] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> list[int]:
+        """The token ids as a list, in which an image's tokens still carry it."""
+        return [
+            token for ids in self.ids_of_segments for token in (ids.tolist() if isinstance(ids, np.ndarray) else ids)
+        ]
+
+    @property
+    def token_ids(self) -> np.ndarray:
+        """The token ids as an array."""
+        return _joined(self.ids_of_segments)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The position ids. Each response starts right after its prompt."""
+        return _joined(np.arange(segment.length) + segment.context_length for segment in self.segments)
+
+    @property
+    def logit_indices(self) -> np.ndarray:
+        """The indices of the tokens at which the head runs."""
+        return _joined(outputs.logit_indices for outputs in self.outputs)
+
+    @property
+    def targets(self) -> np.ndarray:
+        """The token that the head predicts at each of those."""
+        return _joined(outputs.targets for outputs in self.outputs)
+
+    @property
+    def output_indices(self) -> np.ndarray:
+        """The number of each of those outputs in the batch."""
+        return _joined(np.arange(first, first + len(indices)) for first, indices, _ in self.outputs)
 
     @classmethod
     def with_shared_prefix(cls, prompts: Sequence[Sequence[int]]) -> "MicroBatch":
@@ -64,31 +109,38 @@ class MicroBatch:
         """Append what a prompt has beyond the shared prefix, and return the indices that it takes."""
         return self.append(prompt[self.shared_prefix_length :], shared_length=self.shared_prefix_length)
 
-    def add_response(self, tokens: Sequence[int], prompt: range) -> range:
+    def add_response(self, tokens: Ids, prompt: range) -> range:
         """Append a response to the prompt at the indices `prompt`, and return the indices that the response takes."""
         return self.append(tokens, prompt, self.shared_prefix_length)
 
-    def append(
-        self, tokens: Sequence[int], prompt: range = range(0), shared_length: int = 0, trunk: range = range(0)
-    ) -> range:
+    def append(self, tokens: Ids, prompt: range = range(0), shared_length: int = 0, trunk: range = range(0)) -> range:
         """Append a segment that follows the first `shared_length` tokens, `prompt` and `trunk`. Return its indices."""
-        start = len(self.tokens)
-        first_position = shared_length + len(prompt) + len(trunk)
+        start = self.num_tokens
         if len(tokens):
-            self.tokens += tokens
-            self.positions += range(first_position, first_position + len(tokens))
+            self.ids_of_segments.append(tokens)
             self.segments.append(Segment(len(tokens), prompt, shared_length, trunk))
-        return range(start, len(self.tokens))
+            self.num_tokens += len(tokens)
+        return range(start, self.num_tokens)
 
-    def add_predicted_response(self, response: Response, prompt: range) -> list[int]:
-        """Append a response's inputs, and return for each of its tokens the index of the one that predicts it."""
-        trunk = self.add_response(response.trunk[:-1], prompt)
-        trunk_predictors = [*prompt[-1:], *trunk]
-        predictors = list(trunk_predictors)
+    def add_predicted_response(self, response: Response, prompt: range, first_output: int) -> None:
+        """Append a response's inputs, with an output for each of its trained tokens, at the token that predicts it."""
+        trunk = self.add_response(response.ids[: response.trunk_length - 1], prompt)
+        spans = [prompt[-1:], trunk]
         for fork, span in response.branch_spans():
-            branch = self.append(response.tokens[span][:-1], prompt, self.shared_prefix_length, trunk[:fork])
-            predictors += [trunk_predictors[fork], *branch]
-        return predictors
+            branch = self.append(response.ids[span][:-1], prompt, self.shared_prefix_length, trunk[:fork])
+            spans += [trunk[fork - 1 : fork] if fork else prompt[-1:], branch]
+        predictors = indices_of(spans).astype(np.int32)
+        targets = np.asarray(response.ids)
+        self.outputs.append(ResponseOutputs(first_output, *map(response.only_trained, (predictors, targets))))
+
+    def add_scored_response(self, response: Response, prompt: range, output: int) -> None:
+        """Append all of a response, with one output at the end."""
+        tokens = self.add_response(response.ids, prompt) or prompt
+        self.outputs.append(ResponseOutputs(output, np.array([tokens[-1]]), np.zeros(1, np.int64)))
+
+
+def _joined(parts: Iterable[Ids]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int64), *parts], dtype=np.int64)
 
 
 def shared_prefix(prompts: Sequence[Sequence[int]]) -> list[int]:
@@ -108,7 +160,9 @@ class Packer:
 
     def count_outputs(self, response: Sequence[int]) -> int:
         """Return the number of outputs that the head gives for a response."""
-        return Response.of(response).num_trained if self.per_token else 1
+        if not self.per_token:
+            return 1
+        return response.num_trained if isinstance(response, Response) else len(response)
 
     @property
     def capacity(self) -> int:
@@ -121,24 +175,37 @@ class Packer:
 
     def micro_batches(self, groups: Sequence[Group], dp_rank: int) -> list[MicroBatch]:
         """Return one replica's micro-batches. All replicas get equally many, at least one; some may have no outputs."""
+        return [self._pack(slices) for slices in self._assign(groups)[dp_rank]]
+
+    def responses_by_replica(self, groups: Sequence[Group]) -> list[np.ndarray]:
+        """Return the numbers of the responses that each replica computes, in rising order."""
+        return [
+            np.array(sorted(placed.number for slices in bins for one in slices for placed in one.responses), np.int64)
+            for bins in self._assign(groups)
+        ]
+
+    def _assign(self, groups: Sequence[Group]) -> list[list[list[GroupSlice]]]:
+        """Return the group slices in each micro-batch of each replica."""
         slices = list(self._slice_groups(groups))
-        shared_length = len(shared_prefix([group_slice.group.prompt for group_slice in slices]))
+        prompts = list({id(group): group.prompt for group, _, _ in slices}.values())
+        shared_length = len(shared_prefix(prompts * min(len(slices), 2)))  # slices of one group share its prompt too
         sizes = [group_slice.num_tokens - shared_length for group_slice in slices]
         bins = self._fill_bins(sizes, self.capacity - shared_length)
         bins.sort(key=lambda members: -sum(sizes[index] for index in members))
 
-        micro_batches = []
-        for turn in range(len(bins) // self.dp_size):
+        by_replica: list[list[list[GroupSlice]]] = [[] for _ in range(self.dp_size)]
+        for place, members in enumerate(bins):
             # The replicas choose in the opposite order on every other turn, so that none always gets the largest.
-            choice = self.dp_size - 1 - dp_rank if turn % 2 else dp_rank
-            micro_batches.append(self._pack([slices[index] for index in bins[turn * self.dp_size + choice]]))
-        return micro_batches
+            turn, choice = divmod(place, self.dp_size)
+            by_replica[-1 - choice if turn % 2 else choice].append([slices[index] for index in members])
+        return by_replica
 
     def _fill_bins(self, sizes: list[int], capacity: int) -> list[list[int]]:
         """Return the indices of `sizes` in few bins that each fit `capacity`, and equally many for each replica."""
         needed_for_tokens = math.ceil(sum(sizes) / capacity / self.dp_size)
+        needed_for_large = math.ceil(sum(2 * size > capacity for size in sizes) / self.dp_size)  # no two share a bin
         needed_to_fill_pipeline = min(self.layout.pp, len(sizes) // self.dp_size)
-        per_replica = max(needed_for_tokens, needed_to_fill_pipeline, 1)
+        per_replica = max(needed_for_tokens, needed_for_large, needed_to_fill_pipeline, 1)
         while True:
             if self.layout.vpp > 1:  # the interleaved schedule takes `pp` micro-batches at a time
                 per_replica += -per_replica % self.layout.pp
@@ -150,6 +217,7 @@ class Packer:
     def _slice_groups(self, groups: Sequence[Group]) -> Iterator[GroupSlice]:
         """Yield each group whole or, if it is too large for a micro-batch, in slices that each repeat its prompt."""
         next_output = 0
+        first_response = 0
         for number, group in enumerate(groups):
             responses: list[PlacedResponse] = []
             num_tokens = len(group.prompt)
@@ -167,11 +235,12 @@ class Packer:
                     yield GroupSlice(group, responses, num_tokens)
                     responses = []
                     num_tokens = len(group.prompt)
-                responses.append(PlacedResponse(next_output, index))
+                responses.append(PlacedResponse(next_output, index, first_response + index))
                 num_tokens += num_inputs
                 next_output += num_outputs
             if responses:
                 yield GroupSlice(group, responses, num_tokens)
+            first_response += len(group.responses)
 
     def _pack(self, slices: list[GroupSlice]) -> MicroBatch:
         """Lay group slices out in one micro-batch, and note where the head is to run."""
@@ -179,20 +248,13 @@ class Packer:
         micro_batch.group_slices = slices
         for group, placed_responses, _ in slices:
             prompt = micro_batch.add_prompt(group.prompt)
-            for first_output, index in placed_responses:
-                response = Response.of(group.responses[index])
-                if self.per_token:
-                    predictors = micro_batch.add_predicted_response(response, prompt)
-                    micro_batch.logit_indices += response.only_trained(predictors)
-                    micro_batch.targets += response.only_trained(response.tokens)
-                else:
-                    sequence = [*prompt[-1:], *micro_batch.add_response(response.tokens, prompt)]
-                    micro_batch.logit_indices.append(sequence[-1])
-                micro_batch.output_indices += range(first_output, first_output + self.count_outputs(response))
+            for first_output, index, _ in placed_responses:
+                add = micro_batch.add_predicted_response if self.per_token else micro_batch.add_scored_response
+                add(Response.of(group.responses[index]), prompt, first_output)
 
         # TP and CP split a micro-batch evenly, and Megatron's schedules need tokens even in one that has no group.
         multiple = math.lcm(self.layout.tp, self.alignment) * self.layout.cp
-        padding = -len(micro_batch.tokens) % multiple if micro_batch.tokens else multiple
+        padding = -micro_batch.num_tokens % multiple if micro_batch.num_tokens else multiple
         micro_batch.append([0] * padding)
         return micro_batch
 

@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor, nn
 
 from megarlhf.engine.packing import MicroBatch
+from megarlhf.models.kernels import compiling_on_cpu
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.world import world
 
@@ -34,7 +35,7 @@ def forward_backward(
     if layout.pp > 1:
         schedule = partial(schedule, p2p_communicator=_KnownShapeCommunicator(model, micro_batches))
 
-    with torch.set_grad_enabled(not forward_only):
+    with torch.set_grad_enabled(not forward_only), compiling_on_cpu(model.compiles):
         return schedule(
             forward_step_func=lambda data_iterator, chunk: forward_step(next(data_iterator), chunk.number),
             data_iterator=[iter(micro_batches) for _ in chunks],
@@ -76,7 +77,7 @@ class _KnownShapeCommunicator(P2PCommunicator):
             for start in range(0, len(micro_batches), layout.pp):
                 for _ in range(num_chunks):
                     for micro_batch in micro_batches[start : start + layout.pp]:
-                        yield len(micro_batch.tokens) // sequence_shards, 1, model.config.hidden_size
+                        yield micro_batch.num_tokens // sequence_shards, 1, model.config.hidden_size
 
         # The model's very first chunk receives no hidden states, and its very last no gradients.
         self._hidden_shapes = shapes(layout.vpp - 1 if mesh.is_first_stage else layout.vpp)

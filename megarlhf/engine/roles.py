@@ -43,7 +43,7 @@ class _PublicRole(Role):
             if any(isinstance(ids, str) for ids in (group.prompt, *group.responses)):
                 raise UserError(f"Group {number} holds text. Give token ids, from the model's tokenizer.")
             prompt = _as_integers(group.prompt)
-            responses = [replace(response, tokens=_as_integers(response)) for response in responses_of([group])]
+            responses = [replace(response, ids=_as_integers(response)) for response in responses_of([group])]
             if not prompt:
                 raise UserError(f"Group {number} has an empty prompt. Give it a token, such as BOS.")
             for ids in (prompt, *responses):

@@ -138,7 +138,7 @@ def _responses_per_token(micro_batch: MicroBatch) -> np.ndarray:
     for group, responses, num_tokens in micro_batch.group_slices:
         counts += [len(responses), 1]
         lengths += [len(group.prompt) - shared_length, num_tokens - len(group.prompt)]
-    padding = len(micro_batch.tokens) - sum(lengths)
+    padding = micro_batch.num_tokens - sum(lengths)
     return np.repeat([*counts, 0], [*lengths, padding])
 
 
@@ -150,7 +150,7 @@ def _sampler_routes(micro_batch: MicroBatch) -> np.ndarray:
     for group, group_slice in zip(groups, micro_batch.group_slices, strict=True):
         routes.append(group.prompt_routes[shared_length:])
         routes += [group.response_routes[response.index_in_group] for response in group_slice.responses]
-    padding = len(micro_batch.tokens) - sum(map(len, routes))
+    padding = micro_batch.num_tokens - sum(map(len, routes))
     return np.concatenate([*routes, groups[0].prompt_routes[:1].repeat(padding, 0)])
 
 

@@ -44,6 +44,11 @@ class TensorChunk(NamedTuple):
         """The chunk's offsets and sizes, as PyTorch takes them."""
         return dcp.ChunkStorageMetadata(Size(self.offsets), self.values.shape)
 
+    def copy_to_host(self) -> "TensorChunk":
+        """Return the chunk with a copy of its values, in host memory that is not pinned."""
+        activity.heartbeat()
+        return self._replace(values=self.values.to("cpu", copy=True))
+
 
 def write_chunks(folder: Path, chunks: Sequence[TensorChunk], group: dist.ProcessGroup) -> None:
     """Write all ranks' chunks, which must tile their tensors. If any rank cannot write, all raise `OSError`."""
@@ -54,7 +59,8 @@ def write_chunks(folder: Path, chunks: Sequence[TensorChunk], group: dist.Proces
 
 def read_chunks(folder: Path, chunks: Sequence[TensorChunk]) -> None:
     """Fill the chunks, however the tensors were cut when they were written. No other rank takes part."""
-    with _as_os_error():
+    with _as_os_error(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(chunks), no_dist=True)
 
 
@@ -64,15 +70,13 @@ def _as_os_error() -> Iterator[None]:
 
     Running out of memory and interrupts are raised as they are.
     """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        try:
-            yield
-        except dcp.CheckpointException as failure:
-            error = failure.failures[min(failure.failures)][0]
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or not isinstance(error, Exception):
-                raise error from None
-            raise OSError(getattr(error, "strerror", None) or first_line(error)) from failure
+    try:
+        yield
+    except dcp.CheckpointException as failure:
+        error = failure.failures[min(failure.failures)][0]
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or not isinstance(error, Exception):
+            raise error from None
+        raise OSError(getattr(error, "strerror", None) or first_line(error)) from failure
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
@@ -94,9 +98,8 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         """Return a chunk in host memory. PyTorch's writer keeps all that it has written, so free the last one."""
-        activity.heartbeat()
         self._host_copy.untyped_storage().resize_(0)
-        self._host_copy = self._chunks[write_item.index].values.to("cpu", copy=True)
+        self._host_copy = self._chunks[write_item.index].copy_to_host().values
         return self._host_copy
 
 

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from megarlhf.data.episode import Ending
+from megarlhf.data.episode import Ending, Episode
 from megarlhf.episodes.player import Rules
 from megarlhf.episodes.responder import Played
 from megarlhf.episodes.tool_results import ToolError
@@ -10,9 +10,11 @@ from megarlhf.rollout.engine import Rollout
 
 
 def episode_metrics(played: list[Played], rollout: Rollout, rules: Rules) -> dict[str, float]:
-    """Return the metrics of all of a rollout's episodes. A count is their total, and is logged even if it is zero."""
-    episodes = [episode for episode, _ in played]
-    tallies = [tally for _, tally in played]
+    """Return the metrics of the episodes that a rollout has ended. A count is their total, even if that is zero."""
+    episodes = [one.episode for one in played if isinstance(one.episode, Episode)]
+    tallies = [one.tally for one in played if isinstance(one.episode, Episode)]
+    if not episodes:
+        return {}
     metrics = {
         "episodes/num_turns/mean": fmean(episode.num_turns for episode in episodes),
         "episodes/num_turns/max": max(episode.num_turns for episode in episodes),

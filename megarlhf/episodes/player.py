@@ -1,9 +1,11 @@
 """One episode, from the model's first turn to its ending."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +18,7 @@ from megarlhf.data.tool_calls import ToolCall, ToolSchema
 from megarlhf.episodes.between_turns import BetweenTurns
 from megarlhf.episodes.tool_parsers import MalformedCall, ToolParser
 from megarlhf.episodes.tool_results import ToolError, error_result
-from megarlhf.episodes.workers import EnvFailed, EpisodeWorkers
+from megarlhf.episodes.workers import EnvFailed, EnvNotPicklable, EpisodeWorkers, SavedWorkers
 from megarlhf.rollout.turns import Turn
 
 ENV_FAILURE = "env"  # the key of an environment's failure among `Tally.first_problems`
@@ -59,29 +61,54 @@ class Tally:
         self.first_problems.setdefault(kind, "\n".join(map(printable, lines)))
 
 
+@dataclass(frozen=True)
+class SuspendedEpisode:
+    """An episode that a partial rollout has left unfinished, up to its last reply. By default it has had none."""
+
+    messages: Messages = field(default_factory=list)
+    turn_lengths: list[int] = field(default_factory=list)
+    turn_rewards: list[float] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    workers: SavedWorkers = field(default_factory=SavedWorkers)
+
+
 class EpisodePlayer:
-    """Answers the turns of one episode. `play` awaits each from `turns`, and passes the reply's tokens to `send`."""
+    """Answers the turns of one episode. `play` awaits each from `turns`, and passes the reply's tokens to `send`.
+
+    It goes on from an `earlier` state, whose turns and replies are `tokens`. A turn of None suspends it.
+    """
 
     def __init__(
-        self, prompt: Prompt, rules: Rules, workers: EpisodeWorkers, send: Callable[[list[int]], None]
+        self,
+        prompt: Prompt,
+        rules: Rules,
+        workers: EpisodeWorkers,
+        send: Callable[[list[int]], None],
+        earlier: SuspendedEpisode,
+        tokens: list[int],
     ) -> None:
-        self.turns = asyncio.Queue[DecodedTurn]()
-        self.tokens: list[int] = []  # of all turns and replies so far
-        self.tally = Tally()
+        self.turns = asyncio.Queue[DecodedTurn | None]()
+        self.tokens = tokens  # of all turns and replies so far
+        self.tally = deepcopy(earlier.tally)
+        self.why_not_saved = ""  # if the episode was to be suspended, and its environment could not be pickled
         self._prompt = prompt
         self._rules = rules
         self._workers = workers
         self._send = send
-        self._messages: Messages = []
-        self._turn_lengths: list[int] = []
-        self._turn_rewards: list[float] = []
+        self._messages = list(earlier.messages)
+        self._turn_lengths = list(earlier.turn_lengths)
+        self._turn_rewards = list(earlier.turn_rewards)
+        self._saved_workers = SavedWorkers()
         self._ending: Ending | None = None
 
     async def play(self) -> None:
-        """Play the episode to its end. Whatever ends it, the environment is closed."""
+        """Play the episode until it ends or is suspended. Whatever ends it, the environment is closed."""
         try:
             while not self._ending:
                 decoded = await self.turns.get()
+                if decoded is None:
+                    self._saved_workers = await self._workers.save()
+                    return
                 started = time.perf_counter()
                 outcome = await self._answer(decoded)
                 self.tally.seconds_waiting += time.perf_counter() - started
@@ -91,16 +118,19 @@ class EpisodePlayer:
                 else:
                     self.tokens += outcome
                     self._send(outcome)
+        except EnvNotPicklable as error:
+            self.why_not_saved = str(error)
         finally:
             try:
                 await self._workers.close()
             except EnvFailed as error:
                 self._note_env_failure(error)
 
-    def as_episode(self, text: str) -> Episode:
-        """Return the finished episode, given the text of `tokens`."""
-        assert self._ending
-        return Episode(text, self._messages, self._turn_lengths, self._turn_rewards, self._ending)
+    def outcome(self, text_of: Callable[[list[int]], str]) -> Episode | SuspendedEpisode:
+        """Return the episode as `play` has left it. `text_of` decodes the tokens of a finished one."""
+        if self._ending:
+            return Episode(text_of(self.tokens), self._messages, self._turn_lengths, self._turn_rewards, self._ending)
+        return SuspendedEpisode(self._messages, self._turn_lengths, self._turn_rewards, self.tally, self._saved_workers)
 
     async def _answer(self, decoded: DecodedTurn) -> list[int] | Ending:
         """Return the tokens that lie between a turn and the next, or else why there is no next."""
@@ -157,7 +187,7 @@ class EpisodePlayer:
         """Return the limit that allows no turn after this one, if any does."""
         if turn.is_cut:
             return Ending.LENGTH
-        if len(self._turn_lengths) == self._rules.settings.max_turns:
+        if len(self._turn_lengths) >= (self._rules.settings.max_turns or math.inf):
             return Ending.MAX_TURNS
         return None if turn.tokens_left else Ending.LENGTH
 

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from megarlhf.data.episode import Episode
-from megarlhf.episodes.player import DecodedTurn, EpisodePlayer, Tally
+from megarlhf.episodes.player import DecodedTurn, EpisodePlayer, SuspendedEpisode, Tally
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.activity import activity
 from megarlhf.rollout.sampling import SamplingParams
@@ -22,14 +22,15 @@ PlayerFactory = Callable[[SequenceId, Callable[[list[int]], None]], EpisodePlaye
 
 
 class Played(NamedTuple):
-    """A finished episode, and what its calls did."""
+    """An episode as a rollout has left it, and what its calls did."""
 
-    episode: Episode
+    episode: Episode | SuspendedEpisode
     tally: Tally
+    why_not_saved: str
 
 
 class EpisodeResponder:
-    """The engine's `Responder`. Leaving its `with` block waits until every environment is closed, also after an error.
+    """The engine's `Responder`. Leaving its `with` block waits until every environment is closed or pickled.
 
     The engine's thread decodes tokens with the model's tokenizer. The episodes' thread encodes with a copy of it.
     """
@@ -89,7 +90,7 @@ class EpisodeResponder:
     def played(self) -> dict[SequenceId, Played]:
         """Return the episodes that this rank has answered, once the `with` block is left."""
         return {
-            sequence_id: Played(player.as_episode(self._stop_checker.text_of(player.tokens)), player.tally)
+            sequence_id: Played(player.outcome(self._stop_checker.text_of), player.tally, player.why_not_saved)
             for sequence_id, player in self._players.items()
         }
 
@@ -110,6 +111,8 @@ class EpisodeResponder:
                     self._players[sequence_id] = self._new_player(sequence_id, self._sender_to(sequence_id))
                     tasks.create_task(self._players[sequence_id].play())
                 self._players[sequence_id].turns.put_nowait(decoded)
+            for player in self._players.values():  # any that still waits for a turn is suspended
+                player.turns.put_nowait(None)
 
     def _sender_to(self, sequence_id: SequenceId) -> Callable[[list[int]], None]:
         return lambda tokens: self._replies.put(Reply(sequence_id, tokens))

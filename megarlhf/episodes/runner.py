@@ -1,5 +1,6 @@
 """A run's episodes: their tools and environment are checked once, and then each rollout is played and gathered."""
 
+import asyncio
 import copy
 import logging
 import zlib
@@ -10,18 +11,20 @@ from megarlhf.config.schema import Config
 from megarlhf.data.chat_template import ChatTemplate
 from megarlhf.data.episode import Episode
 from megarlhf.data.examples import Prompt
+from megarlhf.data.response import Response
 from megarlhf.data.reward_columns import RewardColumns
 from megarlhf.data.tool_calls import ToolSchema
 from megarlhf.episodes.between_turns import BetweenTurns
 from megarlhf.episodes.metrics import episode_metrics
-from megarlhf.episodes.player import ENV_FAILURE, EpisodePlayer, Rules
+from megarlhf.episodes.player import ENV_FAILURE, EpisodePlayer, Rules, SuspendedEpisode
 from megarlhf.episodes.responder import EpisodeResponder, Played
 from megarlhf.episodes.tool_parsers import ToolParser, find_tool_parser
-from megarlhf.episodes.workers import Workers
+from megarlhf.episodes.workers import PICKLING_ADVICE, EpisodeWorkers, Workers, run_in_own_loop
 from megarlhf.errors import SharedError, UserError
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
+from megarlhf.rollout.drafts import Draft, last_turn_start
 from megarlhf.rollout.engine import HybridEngine, Rollout
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.rollout.scheduler import SequenceId
@@ -33,7 +36,7 @@ class EpisodeRollout(NamedTuple):
     """A rollout whose responses are episodes."""
 
     rollout: Rollout
-    episodes: list[Episode]  # in the order of its responses
+    episodes: list[Episode | SuspendedEpisode]  # in the order of its responses
     metrics: dict[str, float]
 
 
@@ -51,6 +54,9 @@ class EpisodeRunner:
             schemas = world().on_rank_zero(
                 lambda: self._workers.tool_schemas(first_row.ground_truth, first_row.extra_info)
             )
+            if config.rollout.env and config.rollout.tokens_per_step:
+                check = self._workers.check_env_can_be_pickled
+                world().on_rank_zero(lambda: check(first_row.ground_truth, first_row.extra_info))
             self._rules = world().sync_errors(lambda: self._make_rules(schemas))
         self._announce(config)
 
@@ -60,27 +66,64 @@ class EpisodeRunner:
         return self._rules.tool_schemas
 
     def play(
-        self, engine: HybridEngine, prompts: Sequence[Prompt], sampling: SamplingParams, record_routes: bool
+        self,
+        engine: HybridEngine,
+        prompts: Sequence[Prompt],
+        sampling: SamplingParams,
+        record_routes: bool,
+        drafts: Sequence[Draft],
+        earlier: Sequence[Sequence[Episode | SuspendedEpisode]],
     ) -> EpisodeRollout:
-        """Play `sampling.n` episodes from each prompt. Every rank passes all the prompts and gets all the episodes."""
+        """Play `sampling.n` episodes from each prompt. Every rank passes all the prompts and gets all the episodes.
+
+        `earlier` has each prompt's episodes as the last rollout left them, or none if they are still to begin.
+        """
+        episodes = {
+            SequenceId(index, sample_index): of_prompt[sample_index] if of_prompt else SuspendedEpisode()
+            for index, of_prompt in enumerate(earlier)
+            for sample_index in range(sampling.n)
+        }
 
         def new_player(sequence_id: SequenceId, send: Callable[[list[int]], None]) -> EpisodePlayer:
             prompt = prompts[sequence_id.prompt_index]
-            seed = zlib.crc32(repr(sampling.counters_of(*sequence_id)).encode())
-            offered = prompt.template_variables.get("tools") if self.tool_schemas else None
-            workers = self._workers.for_episode(
-                prompt.ground_truth, prompt.extra_info, seed, self.tool_schemas, offered
-            )
-            return EpisodePlayer(prompt, self._rules, workers, send)
+            draft = drafts[sequence_id.prompt_index]
+            suspended = episodes[sequence_id]
+            assert isinstance(suspended, SuspendedEpisode)
+            response = draft.responses[sequence_id.sample_index] if draft.responses else Response([])
+            seed = zlib.crc32(repr((sampling.seed, draft.step, draft.number, sequence_id.sample_index)).encode())
+            workers = self._workers_of(prompt, seed, suspended)
+            return EpisodePlayer(prompt, self._rules, workers, send, suspended, response[: last_turn_start(response)])
 
         calls_time_out = self._settings.tool_timeout is not None
         with EpisodeResponder(new_player, self._model, sampling, calls_time_out) as responder:
-            rollout = engine.generate([prompt.ids for prompt in prompts], sampling, record_routes, responder)
+            rollout = engine.generate([prompt.ids for prompt in prompts], sampling, record_routes, responder, drafts)
         by_id = {key: value for of_rank in world().all_gather(responder.played()) for key, value in of_rank.items()}
         played = [by_id[sequence_id] for sequence_id in sorted(by_id)]
-        self._report_problems(played, [prompts[sequence_id.prompt_index] for sequence_id in sorted(by_id)])
-        metrics = episode_metrics(played, rollout, self._rules)
-        return EpisodeRollout(rollout, [episode for episode, _ in played], metrics)
+        episodes |= {sequence_id: one.episode for sequence_id, one in by_id.items()}
+        played_prompts = [prompts[sequence_id.prompt_index] for sequence_id in sorted(by_id)]
+        self._report_problems(played, played_prompts, has_played_all=len(played) == len(episodes))
+        return EpisodeRollout(rollout, list(episodes.values()), episode_metrics(played, rollout, self._rules))
+
+    def abandon(self, episodes: Sequence[tuple[Prompt, Episode | SuspendedEpisode]]) -> None:
+        """Close the environments of those episodes that are suspended, and will never go on. The ranks share that."""
+
+        async def close_all(share: Sequence[tuple[Prompt, Episode | SuspendedEpisode]]) -> list[BaseException | None]:
+            workers = [self._workers_of(prompt, 0, one) for prompt, one in share if isinstance(one, SuspendedEpisode)]
+            return await asyncio.gather(*(each.close() for each in workers), return_exceptions=True)
+
+        with activity.without_timeout():
+            errors = filter(None, run_in_own_loop(close_all(episodes[world().rank :: world().size])))
+            failures = [failure for of_rank in world().all_gather(list(map(str, errors))) for failure in of_rank]
+        if failures:
+            log.warning(
+                "%d environments of unfinished episodes failed to close. The first: %s", len(failures), failures[0]
+            )
+
+    def _workers_of(self, prompt: Prompt, seed: int, episode: SuspendedEpisode) -> EpisodeWorkers:
+        offered = prompt.template_variables.get("tools") if self.tool_schemas else None
+        return self._workers.for_episode(
+            prompt.ground_truth, prompt.extra_info, seed, self.tool_schemas, offered, episode.workers
+        )
 
     def _announce(self, config: Config) -> None:
         """Say which tools there are, and in what the run's episodes will differ from what its user may expect."""
@@ -123,10 +166,13 @@ class EpisodeRunner:
             )
         return parser
 
-    def _report_problems(self, played: list[Played], prompts: list[Prompt]) -> None:
+    def _report_problems(self, played: list[Played], prompts: list[Prompt], has_played_all: bool) -> None:
         """Log the first problem of each kind in the user's code. Refuse to go on if no environment worked at all."""
-        tallies = [tally for _, tally in played]
-        if all(tally.env_failures and not tally.env_steps for tally in tallies):
+        for one, prompt in zip(played, prompts, strict=True):
+            if one.why_not_saved:
+                raise SharedError(f"On {prompt.origin}: {one.why_not_saved}\n{PICKLING_ADVICE}")
+        tallies = [one.tally for one in played]
+        if has_played_all and all(tally.env_failures and not tally.env_steps for tally in tallies):
             raise SharedError(
                 f"rollout.env={self._settings.env} failed in all {len(tallies)} episodes, before any reward. On "
                 f"{prompts[0].origin}: {tallies[0].first_problems[ENV_FAILURE]}"

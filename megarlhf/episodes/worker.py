@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import pickle
 import random
 import signal
 import socket
@@ -25,6 +26,8 @@ from megarlhf.episodes.worker_protocol import (
     Ready,
     Reply,
     Request,
+    Save,
+    Saved,
     Schemas,
     Setup,
     Started,
@@ -35,6 +38,7 @@ from megarlhf.episodes.worker_protocol import (
     send,
 )
 from megarlhf.errors import UserError
+from megarlhf.user_code.imports import unpickle
 
 _MAX_MISTAKE_CHARACTERS = 10_000
 
@@ -62,6 +66,26 @@ def seed_generators(seed: str) -> None:
         torch.manual_seed(library_seed)
 
 
+def generator_states() -> bytes:
+    """Return the states of the generators that `seed_generators` seeds."""
+    states = {"random": random.getstate()}
+    if numpy := sys.modules.get("numpy"):
+        states["numpy"] = numpy.random.get_state()
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state()
+    return pickle.dumps(states)
+
+
+def restore_generators(saved: bytes) -> None:
+    """Go on from what `generator_states` returned."""
+    states = pickle.loads(saved)
+    random.setstate(states["random"])
+    if "numpy" in states:
+        sys.modules["numpy"].random.set_state(states["numpy"])
+    if "torch" in states:
+        sys.modules["torch"].set_rng_state(states["torch"])
+
+
 class Worker:
     """Answers the rank's requests for one episode."""
 
@@ -80,6 +104,8 @@ class Worker:
     def serve(self) -> None:
         """Answer requests until the rank hangs up, which raises `EOFError` or `ConnectionError`."""
         seed_generators(self._setup.seed)
+        if self._setup.random_state:
+            restore_generators(self._setup.random_state)
         signal.signal(INTERRUPT, self._interrupt)
         send(self._connection, Ready(self._pid))
         while True:
@@ -113,8 +139,8 @@ class Worker:
                 tool = self._files.tools.get(name) or self._env_tools[name]
                 returned = self._wait_for(tool.call(arguments, self._setup.extra_info))
                 return returned_result(returned, self._files.settings.max_tool_response_length)
-            case MakeEnv(expected_tools):
-                self._make_env(expected_tools)
+            case MakeEnv(expected_tools, pickled):
+                self._make_env(expected_tools, pickled)
                 return Done()
             case StepEnv(message):
                 return read_step(self._wait_for(self._env.step(message)), self._env_class.origin)
@@ -122,6 +148,8 @@ class Worker:
                 if callable(getattr(self._env, "close", None)):
                     self._wait_for(self._env.close())
                 return Done()
+            case Save():
+                return Saved(generator_states(), None if self._env is None else pickle.dumps(self._env))
             case MakeSchemas():
                 return Schemas([tool.schema() for tool in (*self._files.tools.values(), *self._env_tools.values())])
 
@@ -130,8 +158,11 @@ class Worker:
         assert self._files.env_class
         return self._files.env_class
 
-    def _make_env(self, expected_tools: dict[str, ToolParameters] | None) -> None:
-        self._env = self._env_class.make(self._setup.ground_truth, self._setup.extra_info)
+    def _make_env(self, expected_tools: dict[str, ToolParameters] | None, pickled: bytes | None) -> None:
+        if pickled:
+            self._env = unpickle(pickled)
+        else:
+            self._env = self._env_class.make(self._setup.ground_truth, self._setup.extra_info)
         self._env_tools = self._env_class.tools_of(self._env)
         offered = {name: tool.parameters for name, tool in self._env_tools.items()}
         if expected_tools is not None and offered != expected_tools:

@@ -59,6 +59,7 @@ class Setup:
     seed: str
     ground_truth: Any
     extra_info: Any
+    random_state: bytes | None = None  # that an earlier worker of the episode has saved; it takes the seed's place
 
 
 @dataclass
@@ -73,6 +74,7 @@ class MakeEnv:
     """Make the episode's environment, and check that it has these tools, unless they are None."""
 
     expected_tools: dict[str, ToolParameters] | None
+    pickled: bytes | None = None  # the instance that an earlier worker has saved, in place of a new one
 
 
 @dataclass
@@ -93,6 +95,19 @@ class StepEnv:
 @dataclass
 class CloseEnv:
     """Call the environment's `close`, if an instance was made and has one."""
+
+
+@dataclass
+class Save:
+    """Return what a later worker needs to take this one's place."""
+
+
+@dataclass
+class Saved:
+    """The state of a worker's global random generators, and its environment if it has one, both pickled."""
+
+    random_state: bytes
+    env: bytes | None
 
 
 @dataclass
@@ -138,15 +153,20 @@ class Ended:
     how: str  # such as "exited with status 1"
 
 
-Request = MakeEnv | CallTool | StepEnv | CloseEnv | MakeSchemas
-Reply = Done | ToolResult | Step | Schemas | Failed | Interrupted
+EnvRequest = MakeEnv | CallTool | StepEnv | CloseEnv | Save
+Request = EnvRequest | MakeSchemas
+Reply = Done | ToolResult | Step | Saved | Schemas | Failed | Interrupted
 
 
-def describe_env_request(request: MakeEnv | CallTool | StepEnv | CloseEnv) -> str:
+def describe_env_request(request: EnvRequest) -> str:
     """Name the part of an environment that a request runs, as the subject of an error message."""
     match request:
-        case MakeEnv():
+        case MakeEnv(pickled=None):
             return "the constructor"
+        case MakeEnv():
+            return "unpickling"
+        case Save():
+            return "pickling"
         case CallTool(name):
             return f"the tool `{name}`"
         case StepEnv():

@@ -6,9 +6,11 @@ for its environment. A call that hangs or crashes in the first costs that call o
 
 import asyncio
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from megarlhf.config.sections.rollout import RolloutConfig
 from megarlhf.data.tool_calls import ToolSchema
@@ -17,12 +19,15 @@ from megarlhf.episodes.worker_handles import GRACE_SECONDS, ForkServer, WorkerHa
 from megarlhf.episodes.worker_protocol import (
     CallTool,
     CloseEnv,
+    EnvRequest,
     Failed,
     Interrupted,
     Load,
     MakeEnv,
     MakeSchemas,
     Reply,
+    Save,
+    Saved,
     Schemas,
     Setup,
     Step,
@@ -34,9 +39,29 @@ from megarlhf.episodes.worker_protocol import (
 from megarlhf.errors import UserError
 from megarlhf.user_code.values import short_repr
 
+T = TypeVar("T")
+
+PICKLING_ADVICE = (
+    "With rollout.tokens_per_step, an environment is pickled between steps. Give the class `__getstate__` and "
+    "`__setstate__`, or leave that setting out."
+)
+
 
 class EnvFailed(Exception):
     """An episode's environment has failed. The message says what happened, with the traceback."""
+
+
+class EnvNotPicklable(Exception):
+    """An environment has to go on in another process, and has refused to be pickled."""
+
+
+@dataclass(frozen=True)
+class SavedWorkers:
+    """What an episode's workers leave for those that take their place in the next partial rollout."""
+
+    tools: Saved | None = None  # None if there has been no such worker
+    env: Saved | None = None
+    env_failure: str | None = None  # why the environment is lost, if it is
 
 
 class Workers:
@@ -58,13 +83,26 @@ class Workers:
 
         If only an instance of the environment can tell its tools, one is made from the arguments, and closed.
         """
-        thread = ThreadPoolExecutor(1)  # this one may run an event loop already, as a notebook's does
+        return _run_as_check(self._make_schemas(ground_truth, extra_info))
+
+    def check_env_can_be_pickled(self, ground_truth: Any, extra_info: Any) -> None:
+        """Make an instance, move it to another process, and close it there. Raise a `UserError` if that fails."""
+
+        async def move_and_close() -> None:
+            setup = Setup("pickling", ground_truth, extra_info)
+            worker = _EnvWorker(self._server, self._settings, setup, tools=None)
+            try:
+                await worker.make_env()
+                saved = await worker.save()
+                worker = _EnvWorker(self._server, self._settings, setup, None, SavedWorkers(env=saved))
+                await worker.make_env()
+            finally:
+                await worker.close()
+
         try:
-            return thread.submit(asyncio.run, self._make_schemas(ground_truth, extra_info)).result()
-        except EnvFailed as error:
-            raise UserError(str(error)) from None
-        finally:
-            thread.shutdown(wait=False)
+            _run_as_check(move_and_close())
+        except (UserError, EnvNotPicklable) as error:
+            raise UserError(f"{error}\n{PICKLING_ADVICE}") from None
 
     def for_episode(
         self,
@@ -73,6 +111,7 @@ class Workers:
         seed: int,
         schemas: list[ToolSchema],
         offered: list[ToolSchema] | None = None,
+        saved: SavedWorkers = SavedWorkers(),
     ) -> "EpisodeWorkers":
         """Return the workers of one episode, none of which is forked yet.
 
@@ -81,8 +120,9 @@ class Workers:
         tools = {schema["function"]["name"]: _parameters_of(schema) for schema in schemas}
         env_tools = {name: tools[name] for name in tools if name not in self._server.loaded.file_tools}
         # The seeds differ, or what a tool draws would give away what the environment has drawn.
-        tool_worker = _ToolWorker(self._server, self._settings, Setup(f"tools {seed}", None, extra_info))
-        env_worker = _EnvWorker(self._server, self._settings, Setup(f"env {seed}", ground_truth, extra_info), env_tools)
+        tool_worker = _ToolWorker(self._server, self._settings, Setup(f"tools {seed}", None, extra_info), saved.tools)
+        env_setup = Setup(f"env {seed}", ground_truth, extra_info)
+        env_worker = _EnvWorker(self._server, self._settings, env_setup, env_tools, saved)
         if offered:
             tools = {schema["function"]["name"]: tools[schema["function"]["name"]] for schema in offered}
         return EpisodeWorkers(self._settings, tools, tool_worker, env_worker, self._call_slots)
@@ -143,6 +183,15 @@ class EpisodeWorkers:
         async with self._call_slots():
             return await self._env_worker.step(message)
 
+    async def save(self) -> SavedWorkers:
+        """End the workers without closing the environment, and return what others need to take their place."""
+        async with self._call_slots():
+            tools = await self._tool_worker.save()
+            try:
+                return SavedWorkers(tools, await self._env_worker.save())
+            except EnvFailed as error:  # the episode's next call reports it
+                return SavedWorkers(tools, env_failure=str(error))
+
     async def close(self) -> None:
         """Close the environment, if one was made, and end the workers. Raise `EnvFailed` if its `close` fails.
 
@@ -160,7 +209,7 @@ class EpisodeWorkers:
 
     async def _close(self) -> None:
         await self._tool_worker.kill()
-        if self._env_worker.is_running:
+        if self._env_worker.needs_closing:
             async with self._call_slots():
                 await self._env_worker.close()
 
@@ -168,7 +217,8 @@ class EpisodeWorkers:
 class _ToolWorker:
     """The worker for the file's tools in one episode. After a timeout or a crash, the next call gets a new one."""
 
-    def __init__(self, server: ForkServer, settings: RolloutConfig, setup: Setup) -> None:
+    def __init__(self, server: ForkServer, settings: RolloutConfig, setup: Setup, saved: Saved | None) -> None:
+        self._saved = saved  # by an earlier worker, until a new one takes it up
         self._server = server
         self._settings = settings
         self._setup = setup
@@ -180,7 +230,8 @@ class _ToolWorker:
             await self.kill()
         try:
             if self._worker is None:
-                self._worker = await self._server.fork(self._setup)
+                saved, self._saved = self._saved, None
+                self._worker = await self._server.fork(_with_random_state(self._setup, saved))
             reply = await self._worker.request(call, self._settings.tool_timeout)
         except WorkerLost as lost:
             await self.kill()
@@ -190,6 +241,15 @@ class _ToolWorker:
             return reply
         await self.kill()
         return _timeout_result(self._settings)
+
+    async def save(self) -> Saved | None:
+        """End the worker, and return the state of its random generators. One that is lost has none."""
+        if self._worker:
+            with suppress(WorkerLost):
+                reply = await self._worker.request(Save(), self._settings.tool_timeout)
+                self._saved = reply if isinstance(reply, Saved) else None
+            await self.kill()
+        return self._saved
 
     async def kill(self) -> None:
         """Kill the worker, if there is one, and all that it started."""
@@ -206,8 +266,14 @@ class _EnvWorker:
     """
 
     def __init__(
-        self, server: ForkServer, settings: RolloutConfig, setup: Setup, tools: dict[str, ToolParameters] | None
+        self,
+        server: ForkServer,
+        settings: RolloutConfig,
+        setup: Setup,
+        tools: dict[str, ToolParameters] | None,
+        saved: SavedWorkers | None = None,
     ) -> None:
+        self._saved = saved.env if saved else None  # by an earlier worker, until this one takes it up
         self._server = server
         self._settings = settings
         self._setup = setup
@@ -215,12 +281,12 @@ class _EnvWorker:
         self._origin = f"rollout.env={settings.env}"
         self._worker: WorkerHandle | None = None
         self._has_tried_making = False
-        self._failure: str | None = None  # why there is no instance to call, after that try
+        self._failure = saved.env_failure if saved else None  # why there is no instance to call, after that try
 
     @property
-    def is_running(self) -> bool:
-        """Whether there is a process for `close` to end."""
-        return self._worker is not None
+    def needs_closing(self) -> bool:
+        """Whether there is a process for `close` to end, or a pickled instance for it to close."""
+        return self._worker is not None or self._saved is not None
 
     def has_tool(self, name: str) -> bool:
         """Return whether a tool is the environment's."""
@@ -228,7 +294,7 @@ class _EnvWorker:
 
     async def call_tool(self, call: CallTool) -> ToolResult:
         """Run a call of one of the environment's tools, and return its result."""
-        await self._make_env()
+        await self.make_env()
         reply = await self._request(call)
         if isinstance(reply, Interrupted):
             return _timeout_result(self._settings, reply.traceback)
@@ -237,7 +303,7 @@ class _EnvWorker:
 
     async def step(self, message: str) -> Step:
         """Call the environment's `step`."""
-        await self._make_env()
+        await self.make_env()
         reply = await self._request_success(StepEnv(message))
         assert isinstance(reply, Step)
         return reply
@@ -245,7 +311,7 @@ class _EnvWorker:
     async def make_schemas(self, needs_instance: bool) -> list[ToolSchema]:
         """Return the schemas of all tools. No timeout applies to that, since most of the time goes to our imports."""
         if needs_instance:
-            await self._make_env()
+            await self.make_env()
         try:
             if self._worker is None:
                 self._worker = await self._server.fork(self._setup)
@@ -257,28 +323,44 @@ class _EnvWorker:
         assert isinstance(reply, Schemas)
         return reply.schemas
 
+    async def save(self) -> Saved | None:
+        """End the worker without closing the instance, and return that, pickled. There may be none yet."""
+        saved, self._saved = self._saved, None
+        if self._failure is not None:
+            raise EnvFailed(self._failure)
+        if self._worker is None:
+            return saved
+        reply = await self._request(Save())
+        if not isinstance(reply, Saved):
+            raise EnvNotPicklable(reply.reason if isinstance(reply, Failed) else f"{self._describe_timeout(Save())}.")
+        await self._kill()
+        return reply
+
     async def close(self) -> None:
         """Call the instance's `close`, if there is an instance, and end the worker."""
         try:
+            if self._saved:
+                await self.make_env()
             if self._worker and self._has_tried_making:
                 await self._request_success(CloseEnv())
         finally:
             await self._kill()
 
-    async def _make_env(self) -> None:
+    async def make_env(self) -> None:
         """Make the instance, unless that has been tried. Raise `EnvFailed` if there is none to call."""
         if self._failure is not None:
             raise EnvFailed(self._failure)
         if self._has_tried_making:
             return
+        saved, self._saved = self._saved, None
         try:
-            self._worker = await self._server.fork(self._setup)
+            self._worker = await self._server.fork(_with_random_state(self._setup, saved))
         except WorkerLost as lost:
             raise await self._lose(f"{self._origin}: its process {lost}.") from None
         self._has_tried_making = True
         self._failure = f"{self._origin}: the constructor was cancelled."
         try:
-            await self._request_success(MakeEnv(self._tools))
+            await self._request_success(MakeEnv(self._tools, saved.env if saved else None))
         except EnvFailed as error:
             self._failure = str(error)
             raise
@@ -293,7 +375,7 @@ class _EnvWorker:
             raise EnvFailed(f"{self._describe_timeout(request)}.\n{reply.traceback}".rstrip())
         return reply
 
-    async def _request(self, request: MakeEnv | CallTool | StepEnv | CloseEnv) -> Reply:
+    async def _request(self, request: EnvRequest) -> Reply:
         """Return a request's reply, interrupting it at its timeout. Raise `EnvFailed` if the worker is lost."""
         assert self._worker
         killed = f"did not end within {GRACE_SECONDS} seconds of being interrupted, so its process was killed."
@@ -310,7 +392,7 @@ class _EnvWorker:
             raise await self._lose(f"{self._describe_timeout(request)}. It {killed}")
         return reply
 
-    def _describe_timeout(self, request: MakeEnv | CallTool | StepEnv | CloseEnv) -> str:
+    def _describe_timeout(self, request: EnvRequest) -> str:
         what = describe_env_request(request)
         return f"{self._origin}: {what} timed out (rollout.tool_timeout={self._settings.tool_timeout})"
 
@@ -325,6 +407,27 @@ class _EnvWorker:
         self._worker = None
         if worker:
             await worker.kill()
+
+
+def _run_as_check(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine before the first step, when an environment's failure is a `UserError`."""
+    try:
+        return run_in_own_loop(work)
+    except EnvFailed as error:
+        raise UserError(str(error)) from None
+
+
+def run_in_own_loop(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine in another thread, since this one may run an event loop already, as a notebook's does."""
+    thread = ThreadPoolExecutor(1)
+    try:
+        return thread.submit(asyncio.run, work).result()
+    finally:
+        thread.shutdown(wait=False)
+
+
+def _with_random_state(setup: Setup, saved: Saved | None) -> Setup:
+    return replace(setup, random_state=saved.random_state) if saved else setup
 
 
 def _parameters_of(schema: ToolSchema) -> ToolParameters:

@@ -22,6 +22,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
@@ -33,7 +34,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from megarlhf.errors import UserError
-from megarlhf.models.kernels import can_capture_decoding, uses_flash_attention, uses_transformer_engine
+from megarlhf.models.kernels import can_capture_decoding, uses_compile, uses_flash_attention, uses_transformer_engine
 from megarlhf.models.layers.attention import packed_attention
 from megarlhf.models.layers.context_parallel import attend_across_cp, scan_across_cp
 from megarlhf.models.layers.decoder_layer import DecoderLayer
@@ -64,7 +65,10 @@ class PackedTokens(Protocol):
     def tokens(self) -> Sequence[int]: ...
 
     @property
-    def positions(self) -> Sequence[int]: ...
+    def token_ids(self) -> np.ndarray: ...
+
+    @property
+    def positions(self) -> np.ndarray: ...
 
     @property
     def segments(self) -> Sequence[Segment]: ...
@@ -323,6 +327,11 @@ class Transformer(MegatronModule):
         """Whether a decoding step of this model can be captured as a CUDA graph."""
         return can_capture_decoding(self.dtype, self.pretrained.architecture)
 
+    @property
+    def compiles(self) -> bool:
+        """Whether this model's passes run compiled code."""
+        return uses_compile(self.dtype, self.pretrained.architecture)
+
     def input_builder(self, sequences: Iterable[Sequence[int]]) -> InputBuilder:
         """Return the function that builds `forward`'s arguments, for micro-batches that are made of these token ids.
 
@@ -339,7 +348,7 @@ class Transformer(MegatronModule):
                 inputs = vision_inputs.build(micro_batch.tokens, micro_batch.segments, cp_slice)
             else:
                 tokens, positions = to_device(
-                    [micro_batch.tokens[cp_slice], micro_batch.positions[cp_slice]], torch.long
+                    np.stack([micro_batch.token_ids[cp_slice], micro_batch.positions[cp_slice]])
                 )
                 inputs = {"tokens": tokens, "positions": positions}
             with_flash = uses_flash_attention(self.dtype, self.pretrained.architecture)

@@ -56,7 +56,7 @@ def forward_flops(weights: WeightMap, groups: Sequence[Group]) -> int:
         prompt_length = len(group.prompt)
         multiply_adds += layer_macs(0, prompt_length)
         for response in responses_of([group]):
-            multiply_adds += layer_macs(prompt_length, len(response.trunk) - 1)
+            multiply_adds += layer_macs(prompt_length, response.trunk_length - 1)
             for fork, span in response.branch_spans():
                 multiply_adds += layer_macs(prompt_length + fork, span.stop - span.start - 1)
             if not weights.scalar_head:

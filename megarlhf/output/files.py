@@ -19,7 +19,8 @@ NAME_ANOTHER_FOLDER = "Name another trainer.output_dir"  # the advice that ends 
 class RunFiles:
     """The files in the output folder `root`. A `name` is a path relative to it, such as `rollouts/step_1.jsonl`.
 
-    Only one process uses this object. A run calls `lock` and `open` before its first change, and `close` at its end.
+    Only one process uses this object, and no two of its threads use the same subfolder at once.
+    A run calls `lock` and `open` before its first change, and `close` at its end.
     A method that cannot read or write the folder raises a `UserError`.
     """
 
@@ -42,7 +43,7 @@ class RunFiles:
 
     def own_files(self, folder: str) -> list[str]:
         """Return the names of the run's own files in one of its subfolders, at any depth."""
-        inside = [name for name in self.ledger.claims if name.startswith(f"{folder}/")]
+        inside = [name for name in list(self.ledger.claims) if name.startswith(f"{folder}/")]
         return sorted(name for name in inside if (self.root / name).is_file() and self.is_own(name))
 
     def adopt(self, name: str, fingerprint: str) -> None:

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import secrets
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -66,6 +67,7 @@ class Ledger:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._lock = threading.Lock()  # a background save adds lines too
         self._path = root / LEDGER_FILE
         self.claims: dict[str, set[str]] = defaultdict(set)
         content = self._path.read_bytes() if self._path.is_file() else b""
@@ -112,15 +114,16 @@ class Ledger:
 
     def _append(self, lines: Mapping[str, str | None], sync: bool) -> None:
         """Add lines to the ledger file, and then apply them to `claims`."""
-        if not self._path.exists():
-            self.rewrite()
-        with self._path.open("ab") as file:
-            file.write(_encode(lines.items()))
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        for name, fingerprint in lines.items():
-            self._apply(name, fingerprint)
+        with self._lock:
+            if not self._path.exists():
+                self.rewrite()
+            with self._path.open("ab") as file:
+                file.write(_encode(lines.items()))
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+            for name, fingerprint in lines.items():
+                self._apply(name, fingerprint)
 
     def _apply(self, name: str, fingerprint: str | None) -> None:
         """Apply one line of the ledger to `claims`. A claim of a path outside the folder is ignored."""

@@ -34,9 +34,8 @@ class Mesh:
         self.coords = self.all_coords[self.rank]
         self.dp_size = layout.dp_size(len(self.all_coords))
         self.is_first_stage = self.coords.pp_rank == 0
-        self.is_last_stage = self.coords.pp_rank == layout.pp - 1
-        # Of all ranks with the same dp rank, this is true on the one whose outputs and metrics count.
-        self.is_output_rank = self.is_last_stage and self.coords.tp_rank == self.coords.cp_rank == 0
+        self.is_last_stage = self.runs_head(self.coords)
+        self.is_output_rank = self.reports_outputs(self.coords)
 
         ep = layout.ep
         self.role_group = self._group_by(lambda coords: None)
@@ -53,6 +52,14 @@ class Mesh:
         # NCCL wants every rank of a group in its first call, and a pipeline's sends involve only two.
         if self.rank_group.is_member:
             dist.all_reduce(torch.zeros(1, device=world().device), group=self.pp_group)
+
+    def runs_head(self, coords: RankCoords) -> bool:
+        """Return whether a rank is on the last pipeline stage, which runs the head and the loss."""
+        return coords.pp_rank == self.layout.pp - 1
+
+    def reports_outputs(self, coords: RankCoords) -> bool:
+        """Return whether a rank is the one whose outputs and metrics count, of all ranks with its DP rank."""
+        return self.runs_head(coords) and coords.tp_rank == coords.cp_rank == 0
 
     def all_gather_tp(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the tensors of all TP ranks, stacked in the group's order, which in generation is not `tp_rank`'s."""

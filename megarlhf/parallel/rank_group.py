@@ -30,7 +30,7 @@ class RankGroup:
         self._job = world()
         self.ranks = tuple(range(self._job.size) if ranks is None else ranks)
         self.is_member = self._job.rank in self.ranks
-        self._world = self._job if len(self.ranks) == self._job.size else _sub_world(self.ranks)
+        self._world = self._job if len(self.ranks) == self._job.size else _sub_world(self._job, self.ranks)
 
     def start(
         self, work: Callable[[], T], shared_errors: tuple[type[Exception], ...] = (SharedError,)
@@ -74,8 +74,7 @@ class RankGroup:
 
 
 @cache
-def _sub_world(ranks: tuple[int, ...]) -> World:
+def _sub_world(job: World, ranks: tuple[int, ...]) -> World:
     """Return the world of some of the job's ranks, numbered from 0. Outside it, a process has rank -1."""
-    job = world()
     rank = ranks.index(job.rank) if job.rank in ranks else -1
     return replace(job, rank=rank, size=len(ranks), host_group=new_host_group(job.device, ranks))

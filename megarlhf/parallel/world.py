@@ -1,4 +1,4 @@
-"""This process among the job's ranks: joining the job, its device, and collectives on Python objects."""
+"""This process among the job's ranks: joining the job, its device, and collectives in host memory."""
 
 import atexit
 import ctypes
@@ -11,13 +11,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megarlhf.errors import SharedError, UserError, first_line
 from megarlhf.parallel import rendezvous
@@ -28,6 +31,7 @@ T = TypeVar("T")
 Result = TypeVar("Result")
 
 TIMEOUT = timedelta(minutes=60)  # of one collective: a DP rank may generate for long after another has finished
+_GATHER_BYTES = 2**25  # that a rank receives in one round of gathering arrays
 
 # Parameters of `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -42,7 +46,7 @@ class World:
     size: int
     local_size: int  # ranks on this node
     device: torch.device
-    host_group: dist.ProcessGroup  # on gloo, for Python objects
+    host_group: dist.ProcessGroup  # on gloo, for Python objects and host tensors
 
     def all_gather(self, item: T) -> list[T]:
         """Return every rank's item, on every rank. Each is padded to the largest, so they should be of like size."""
@@ -51,6 +55,35 @@ class World:
         items: list[Any] = [None] * self.size
         dist.all_gather_object(items, item, group=self.host_group)
         return items
+
+    def all_gather_arrays(self, own: np.ndarray, lengths: Sequence[int]) -> list[np.ndarray]:
+        """Return every rank's 1-D array, on every rank, given their `lengths`. It takes little memory besides them."""
+        if self.size == 1:
+            return [own]
+        arrays = [np.empty(length, own.dtype) for length in lengths]
+        piece_length = max(min(_GATHER_BYTES // own.itemsize // self.size, max(lengths)), 1)
+        own_piece, pieces = np.empty(piece_length, own.dtype), np.empty((self.size, piece_length), own.dtype)
+        for start in range(0, max(lengths), piece_length):
+            span = slice(start, start + piece_length)
+            own_piece[: len(own[span])] = own[span]
+            dist.all_gather(list(torch.from_numpy(pieces)), torch.from_numpy(own_piece), group=self.host_group)
+            for array, piece in zip(arrays, pieces, strict=True):
+                array[span] = piece[: len(array[span])]
+        return arrays
+
+    def all_to_all(self, outgoing: Tensor, sizes_sent: list[int], sizes_received: list[int]) -> Tensor:
+        """Send each rank its rows of a host tensor, and return those that were received. Both are in order of rank."""
+        if self.size == 1:
+            return outgoing
+        incoming = outgoing.new_zeros(sum(sizes_received), *outgoing.shape[1:])
+        dist.all_to_all_single(incoming, outgoing, sizes_received, sizes_sent, group=self.host_group)
+        return incoming
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Replace a host tensor by its sum over the ranks, and return it."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.host_group)
+        return tensor
 
     def barrier(self) -> None:
         """Wait until every rank has got here."""
@@ -132,6 +165,15 @@ def narrowed_to(sub_world: World) -> Iterator[None]:
         _narrowed.reset(token)
 
 
+@cache
+def background_world() -> World:
+    """Return the job's world on a process group of its own, for a thread whose collectives run beside the step's.
+
+    Every rank makes its first call at the same point, in the main thread.
+    """
+    return replace(_join(), host_group=new_host_group(_join().device))
+
+
 def once_per_node(key: str, work: Callable[[], str]) -> str:
     """Let the first rank of a node that asks for `key` do the work, and give the others its result or `UserError`.
 
@@ -207,6 +249,11 @@ def _select_device(local_size: int) -> torch.device:
 def host_memory() -> int:
     """Return the bytes of this node's physical memory."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def available_host_memory() -> int:
+    """Return the bytes that this node can still give its processes, which includes what it would take from caches."""
+    return psutil.virtual_memory().available
 
 
 def reuse_freed_memory() -> None:

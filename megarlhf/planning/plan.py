@@ -15,8 +15,10 @@ from megarlhf.planning.role_plan import HostBytes, RolePlan
 from megarlhf.planning.rollout_plan import RolloutPlan
 from megarlhf.weights.weight_map import WeightMap
 
-# Of host memory on every rank, for each response token of a step. benchmarks/scale.py measures it.
-_BATCH_BYTES_PER_TOKEN = 150
+# Bytes of host memory for a response token: on every rank, and on those that compute it. benchmarks/host_work.py
+# measures them.
+_BATCH_BYTES_PER_TOKEN = 9
+_OWN_BYTES_PER_TOKEN = 100
 _PHASE_OF_ROLE = {
     "teacher": "teacher",
     "ref": "ref",
@@ -124,9 +126,12 @@ class Plan:
         num_groups = self.config.data.train_batch_size
         if self.config.filters_groups:  # a round, beside the groups that differ and those that may fill the batch
             num_groups = 2 * num_groups + self.config.prompts_per_round
+        if self.config.rollout.tokens_per_step:  # the unfinished groups, while their continuations are gathered
+            num_groups += self.config.prompts_per_round
         num_tokens = num_groups * self.lengths.num_responses * self.lengths.response
         ranks_on_node = min(self.machine.ranks_per_node, self.machine.world_size)
-        return self.offloaded_bytes + _BATCH_BYTES_PER_TOKEN * num_tokens * ranks_on_node
+        bytes_per_token = _BATCH_BYTES_PER_TOKEN + _OWN_BYTES_PER_TOKEN / self.roles["actor"].dp_size
+        return self.offloaded_bytes + bytes_per_token * num_tokens * ranks_on_node
 
     def shortfall(self) -> str | None:
         """Return why the run does not fit the machine, or None if it fits."""

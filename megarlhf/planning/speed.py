@@ -22,14 +22,19 @@ _INTER_NODE_LATENCY = 60e-6
 
 def step_seconds(plan: Plan) -> float:
     """Estimate one training step: generation, and then the work of the busiest rank. Roles on other ranks overlap."""
-    role_seconds = {name: _role_seconds(plan, role) for name, role in plan.roles.items()}
-    first_ranks = {role.ranks[0] for role in plan.roles.values()}
-    seconds = max(
-        sum(role_seconds[name] for name, role in plan.roles.items() if rank in role.ranks) for rank in first_ranks
-    )
+    seconds = training_seconds(plan)
     if plan.rollout and plan.config.is_online:  # other tasks generate only in validation
         seconds += _generation_seconds(plan.rollout)
     return seconds
+
+
+def training_seconds(plan: Plan) -> float:
+    """Estimate all of a step but generation."""
+    role_seconds = {name: _role_seconds(plan, role) for name, role in plan.roles.items()}
+    first_ranks = {role.ranks[0] for role in plan.roles.values()}
+    return max(
+        sum(role_seconds[name] for name, role in plan.roles.items() if rank in role.ranks) for rank in first_ranks
+    )
 
 
 def _role_seconds(plan: Plan, role: RolePlan) -> float:
@@ -89,29 +94,36 @@ def _compute_seconds(machine: Machine, role: RolePlan, num_tokens: float) -> flo
 
 def _generation_seconds(rollout: RolloutPlan) -> float:
     """Estimate the reshard, the prefills and the decoding of one step's sequences."""
-    actor = rollout.actor
-    samples_per_prompt = rollout.config.rollout.n
-    prompt_length = actor.lengths.prompt
+    num_prompt_tokens = rollout.num_seqs / rollout.config.rollout.n * rollout.actor.lengths.prompt
     response_length = rollout.config.data.max_response_length
-    flops = _flops_per_token(actor, rollout.layout)
-
-    reshard = (rollout.weight_bytes - rollout.shared_bytes(0)) / _bandwidth(rollout.machine, len(actor.ranks))
-    prefill_tokens = rollout.num_seqs / samples_per_prompt * prompt_length
-    prefill_compute = prefill_tokens * flops / _FLOPS_PER_SECOND
-
     # On average, a running sequence is half done.
-    cached_tokens_per_seq = prompt_length / samples_per_prompt + response_length / 2
+    decoding = response_length * decoding_seconds(rollout, rollout.num_seqs, response_length / 2)
+    return start_seconds(rollout, num_prompt_tokens) + decoding
+
+
+def start_seconds(rollout: RolloutPlan, num_tokens: float) -> float:
+    """Estimate the reshard, and a DP rank's prefill of so many tokens."""
+    reshard = (rollout.weight_bytes - rollout.shared_bytes(0)) / _bandwidth(rollout.machine, len(rollout.actor.ranks))
+    compute = num_tokens * _flops_per_token(rollout.actor, rollout.layout) / _FLOPS_PER_SECOND
+    return reshard + compute + _generation_collectives_seconds(rollout, num_tokens)
+
+
+def decoding_seconds(rollout: RolloutPlan, num_seqs: float, mean_length: float) -> float:
+    """Estimate one more token for each of a DP rank's sequences, whose responses have this mean length so far."""
+    actor = rollout.actor
     size = rollout.cache_size
-    batch_size = min(rollout.num_running, rollout.cache.num_states, rollout.cache_tokens / cached_tokens_per_seq)
-    cache_bytes_per_seq = (prompt_length + response_length / 2) * size.per_token + size.per_sequence
+    cached_tokens_per_seq = actor.lengths.prompt / rollout.config.rollout.n + mean_length
+    most_seqs = min(rollout.num_running, rollout.cache.num_states, rollout.cache_tokens / cached_tokens_per_seq)
+    batch_size = min(num_seqs, most_seqs)
+    cache_bytes_per_seq = (actor.lengths.prompt + mean_length) * size.per_token + size.per_sequence
     bytes_read = rollout.weight_bytes + batch_size * cache_bytes_per_seq
+    flops = _flops_per_token(actor, rollout.layout)
     decoding_step = (
         max(bytes_read / _MEMORY_BANDWIDTH, batch_size * flops / _FLOPS_PER_SECOND)
         + actor.weight_map.architecture.num_layers * _LAYER_LATENCY
         + _generation_collectives_seconds(rollout, batch_size)
     )
-    decoding = decoding_step * response_length * rollout.num_seqs / max(batch_size, 1e-9)
-    return reshard + prefill_compute + _generation_collectives_seconds(rollout, prefill_tokens) + decoding
+    return decoding_step * num_seqs / max(batch_size, 1e-9)
 
 
 def _generation_collectives_seconds(rollout: RolloutPlan, num_tokens: float) -> float:

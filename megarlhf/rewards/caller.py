@@ -81,16 +81,16 @@ class BatchCaller:
     def begin(self, calls: Sequence[Call]) -> None:
         """Start the workers on the next `run`'s calls, and return at once. Without workers, `run` makes them."""
         if self._background_thread:
-            self._pending = self._background_thread.submit(self._run_own_calls, calls)
+            self._pending = self._background_thread.submit(self._dispatcher.run, *self._own_work(calls))
 
     def run(self, calls: Sequence[Call]) -> list[ScoreDict]:
         """Return each call's score, or its fallback. Raise a `SharedError` if too many calls gave none."""
         outcomes = self._gather_outcomes(calls)
         failures = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, Failed)}
-        timed_out = [calls[index] for index, outcome in outcomes.items() if isinstance(outcome, TimedOut)]
+        timed_out = [index for index, outcome in outcomes.items() if isinstance(outcome, TimedOut)]
         try:
             self._check_failures(failures, len(calls))
-            self._check_timeouts(timed_out, len(calls), len(failures))
+            self._check_timeouts(timed_out, calls, len(failures))
         except SharedError:
             self._dispatcher.workers.close()
             raise
@@ -104,16 +104,18 @@ class BatchCaller:
         """Return all ranks' outcomes by the calls' indices, in order. Any are missing only after too many failures."""
         pending = self._pending
         self._pending = None
-        own_outcomes = world().sync_errors(lambda: pending.result() if pending else self._run_own_calls(calls))
+        own_outcomes = world().sync_errors(
+            lambda: pending.result() if pending else self._dispatcher.run(*self._own_work(calls))
+        )
         outcomes = {}
         for rank, outcomes_of_rank in enumerate(world().all_gather(own_outcomes)):
             for position, outcome in enumerate(outcomes_of_rank):
                 outcomes[rank + position * world().size] = outcome
         return {index: outcomes[index] for index in sorted(outcomes)}
 
-    def _run_own_calls(self, calls: Sequence[Call]) -> list[CallOutcome]:
-        """Make those of a batch's calls that fall to this rank."""
-        return self._dispatcher.run(calls[world().rank :: world().size], self._allowed_failures(len(calls)))
+    def _own_work(self, calls: Sequence[Call]) -> tuple[Sequence[Call], int]:
+        """Return those of a batch's calls that fall to this rank, and how many of the batch's may fail."""
+        return calls[world().rank :: world().size], self._allowed_failures(len(calls))
 
     def _allowed_failures(self, num_calls: int) -> int:
         return int(self._settings.max_failure_share * num_calls + 1e-9)
@@ -132,12 +134,13 @@ class BatchCaller:
         how_many = f"{len(failures)} of {num_calls} {self._subjects}"
         log.warning("%s failed on %s, which %s. %s", self._who, how_many, self._on_failure.description, first)
 
-    def _check_timeouts(self, timed_out: list[Call], num_calls: int, num_failures: int) -> None:
+    def _check_timeouts(self, timed_out: list[int], calls: Sequence[Call], num_failures: int) -> None:
         """Warn of calls that timed out, or stop the run if no call gave a score."""
         if not timed_out:
             return
+        num_calls = len(calls)
         limit = f"reward.timeout={self._settings.timeout:g} s"
-        first = f"The first: {timed_out[0].describe()}"
+        first = f"The first: {calls[timed_out[0]].describe()}"
         if len(timed_out) + num_failures == num_calls:
             but_failures = f", but for {num_failures} on which it failed" if num_failures else ""
             raise SharedError(

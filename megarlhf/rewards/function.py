@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from megarlhf.config.sections.reward import RewardConfig
 from megarlhf.data.episode import Episode, text_of
 from megarlhf.data.examples import Prompt
+from megarlhf.data.lazy_list import LazyList
 from megarlhf.errors import UserError
 from megarlhf.rewards import built_in
 from megarlhf.rewards.built_in import BUILT_IN
@@ -53,9 +54,10 @@ class FunctionScorer:
         return self._caller.run(_as_calls(pairs))
 
 
-def _as_calls(pairs: Sequence[PromptAndResponse]) -> list[Call]:
-    return [
-        Call(
+def _as_calls(pairs: Sequence[PromptAndResponse]) -> Sequence[Call]:
+    def call_at(index: int) -> Call:
+        prompt, response = pairs[index]
+        return Call(
             prompt.origin,
             (text_of(response),),
             prompt.data_source,
@@ -65,5 +67,5 @@ def _as_calls(pairs: Sequence[PromptAndResponse]) -> list[Call]:
             prompt.content,
             response if isinstance(response, Episode) else None,
         )
-        for prompt, response in pairs
-    ]
+
+    return LazyList(len(pairs), call_at)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from megarlhf.data.episode import conversation_of, num_turns_of, text_of
 from megarlhf.data.examples import Example
 from megarlhf.data.images import DecodedImages
+from megarlhf.data.lazy_list import LazyList
 from megarlhf.errors import UserError, about
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.rank_group import RankGroup
@@ -118,7 +120,7 @@ class Rewards:
         manager = self._manager
         scores = self._run_scorers(examples)
         if isinstance(manager, RankingManager) and manager.judge:
-            wins = manager.judge.win_matrices([(example.prompt, example.texts) for example in examples])
+            wins = manager.judge.win_matrices([(example.prompt, list(example.texts)) for example in examples])
             scored = self._run_manager(examples, scores, lambda index, _: manager.rewards_from_wins(wins[index]))
             return _with_judge_counts(scored, manager.judge)
         return self._run_manager(examples, scores, lambda _, group: manager.score(group))
@@ -191,7 +193,7 @@ class Rewards:
         extras = self._gather_extras(scores, rewards)
         totals = [reward["score"] for reward in rewards]
         if self._has_env:
-            env_rewards = [reward for group in groups for reward in group.env_rewards or []]
+            env_rewards = [sum(episode.turn_rewards) for example in examples for episode in example.episodes]
             extras["reward/env"] = dict(enumerate(env_rewards))
             totals = [total + env_reward for total, env_reward in zip(totals, env_rewards, strict=True)]
         metrics = _means_of(extras)
@@ -211,12 +213,18 @@ class Rewards:
         return extras | _extras_of(rewards)
 
 
-def _prompts_and_responses(examples: Sequence[Example]) -> list[PromptAndResponse]:
-    """Return each response with its prompt, group after group."""
-    return [(example.prompt, response) for example in examples for response in example.written]
+def _prompts_and_responses(examples: Sequence[Example]) -> Sequence[PromptAndResponse]:
+    """Return each response with its prompt, group after group. A text is decoded only if it is read."""
+    places = [(example, index) for example in examples for index in range(len(example.written))]
+
+    def pair_at(number: int) -> PromptAndResponse:
+        example, index = places[number]
+        return example.prompt, example.written[index]
+
+    return LazyList(len(places), pair_at)
 
 
-def _start_model(model: PlacedScorer, pairs: list[PromptAndResponse]) -> Callable[[], list[ScoreDict]]:
+def _start_model(model: PlacedScorer, pairs: Sequence[PromptAndResponse]) -> Callable[[], list[ScoreDict]]:
     """Start a reward model on some responses, and return the function that waits for their scores.
 
     Equal responses to a prompt are scored once, or rounding would rank one above the other.
@@ -237,33 +245,32 @@ def _start_model(model: PlacedScorer, pairs: list[PromptAndResponse]) -> Callabl
     return wait
 
 
-def _response_groups(examples: Sequence[Example], scores: _ScoresByScorer, has_env: bool) -> list[ResponseGroup]:
+def _response_groups(examples: Sequence[Example], scores: _ScoresByScorer, has_env: bool) -> Sequence[ResponseGroup]:
     """Return each example as a reward manager sees it, with its responses' scores."""
-    groups = []
-    start = 0
-    for example in examples:
-        stop = start + len(example.texts)
-        own_scores = {name: [values["score"] for values in batch[start:stop]] for name, batch in scores.items()}
+    starts = list(accumulate((len(example.texts) for example in examples), initial=0))
+
+    def group_at(index: int) -> ResponseGroup:
+        example = examples[index]
+        own = slice(starts[index], starts[index + 1])
+        own_scores = {name: [values["score"] for values in batch[own]] for name, batch in scores.items()}
         prompt = example.prompt
-        groups.append(
-            ResponseGroup(
-                prompt=prompt.content,
-                responses=list(example.texts),
-                lengths=[len(response) for response in example.group.responses],
-                truncated=example.truncated,
-                data_source=prompt.data_source,
-                ground_truth=prompt.ground_truth,
-                extra_info=prompt.extra_info,
-                function_scores=own_scores.get("function"),
-                model_scores=own_scores.get("model"),
-                images=DecodedImages(prompt.images),
-                messages=[conversation_of(prompt.content, response) for response in example.written],
-                num_turns=[num_turns_of(response) for response in example.written],
-                env_rewards=[sum(episode.turn_rewards) for episode in example.episodes] if has_env else None,
-            )
+        return ResponseGroup(
+            prompt=prompt.content,
+            responses=list(example.texts),
+            lengths=[len(response) for response in example.group.responses],
+            truncated=example.truncated,
+            data_source=prompt.data_source,
+            ground_truth=prompt.ground_truth,
+            extra_info=prompt.extra_info,
+            function_scores=own_scores.get("function"),
+            model_scores=own_scores.get("model"),
+            images=DecodedImages(prompt.images),
+            messages=[conversation_of(prompt.content, response) for response in example.written],
+            num_turns=[num_turns_of(response) for response in example.written],
+            env_rewards=[sum(episode.turn_rewards) for episode in example.episodes] if has_env else None,
         )
-        start = stop
-    return groups
+
+    return LazyList(len(examples), group_at)
 
 
 def _reward_group(rewards_of: _GroupRewards, index: int, group: ResponseGroup, origin: str) -> list[CheckedScore]:

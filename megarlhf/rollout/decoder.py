@@ -49,6 +49,7 @@ class Decoder:
 
     def __init__(self, runner: ModelRunner, sampling: SamplingParams, max_num_seqs: int, max_blocks: int) -> None:
         """`max_blocks` is the most that one sequence reads: its prompt's blocks and its own."""
+        self.num_steps = 0  # so far
         self._runner = runner
         self._model = runner.model
         self._sampling = sampling
@@ -63,10 +64,10 @@ class Decoder:
         self._needs_exact_top_p = False  # set for one burst, after top-p has run out of rounds
 
     def advance(self, sequences: list[Sequence], burst: int) -> list[Sequence]:
-        """Add up to `burst` tokens to each sequence, and return the sequences that have finished a turn."""
-        max_tokens = self._sampling.max_tokens
-        shortest = min((len(sequence.tokens) for sequence in sequences), default=max_tokens)
-        num_seqs, num_steps = self._model.mesh.max_across_ep(len(sequences), min(burst, max_tokens - shortest))
+        """Add up to `burst` tokens to each sequence, and return those that have finished a turn or are suspended."""
+        most_left = max((self._max_length(sequence) - len(sequence.tokens) for sequence in sequences), default=0)
+        num_seqs, num_steps = self._model.mesh.max_across_ep(len(sequences), min(burst, most_left))
+        self.num_steps += num_steps
         state = self._prepare_state(sequences, num_seqs)
         if not sequences:  # other DP ranks still need this one's experts
             for _ in range(num_steps):
@@ -115,12 +116,16 @@ class Decoder:
             sequence.log_probs.append(log_prob)
             sequence.has_stopped = self._stop_checker.stops(sequence.current_turn)
             if self._is_finished(sequence):
+                sequence.is_suspended = not sequence.has_stopped and len(sequence.tokens) < self._sampling.max_tokens
                 only_host_saw_end = sequence.has_stopped and token not in self._stop_checker.final_ids  # a stop string
                 sequence.is_state_ahead = self._has_states and only_host_saw_end and step < len(sampled)
                 return
 
     def _is_finished(self, sequence: Sequence) -> bool:
-        return sequence.has_stopped or len(sequence.tokens) == self._sampling.max_tokens
+        return sequence.has_stopped or len(sequence.tokens) == self._max_length(sequence)
+
+    def _max_length(self, sequence: Sequence) -> int:
+        return min(self._sampling.max_tokens, sequence.suspends_at)
 
     def _prepare_state(self, sequences: list[Sequence], num_seqs: int) -> DecodeState:
         """Copy the sequences' inputs to the device's buffers, padded to a batch of at least `num_seqs`."""
@@ -150,7 +155,10 @@ class Decoder:
 
     def _noise_keys(self, sequences: list[Sequence], num_steps: int) -> Tensor:
         """Return the keys of a burst's noise, `[steps, seqs]`: hashes of seed, step, prompt, sample and position."""
-        counters = torch.tensor([(*self._sampling.counters_of(*seq.id), len(seq.tokens)) for seq in sequences])
+        seed = self._sampling.seed
+        counters = torch.tensor(
+            [(seed, *seq.request.noise_counters, seq.sample_index, len(seq.tokens)) for seq in sequences]
+        )
         counters = counters.repeat(num_steps, 1, 1)
         counters[:, :, -1] += torch.arange(num_steps)[:, None]  # the position in the response
         return to_device(noise_keys(counters.flatten(0, 1)).view(num_steps, -1))

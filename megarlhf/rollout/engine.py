@@ -2,23 +2,32 @@
 
 from collections import abc
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megarlhf.data.group import Group, responses_of
-from megarlhf.data.response import Response
-from megarlhf.engine.packing import balance
+from megarlhf.data.group import Group, stored_log_probs
+from megarlhf.data.response import PolicySpan, Response
 from megarlhf.engine.roles import Actor
 from megarlhf.errors import SharedError
+from megarlhf.models.kernels import compiling_on_cpu
 from megarlhf.models.layers.linear import prepack_for_onednn
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
 from megarlhf.rollout.cache_budget import CacheCapacity, fit_cache
 from megarlhf.rollout.decoder import BURST, Decoder
+from megarlhf.rollout.distribution import (
+    Prompts,
+    SampledSequence,
+    deal_sequences,
+    gather_sequences,
+    sent_by,
+    start_sequences,
+)
+from megarlhf.rollout.drafts import Draft, new_drafts
 from megarlhf.rollout.kv_cache import KVCache
 from megarlhf.rollout.model_runner import ModelRunner
 from megarlhf.rollout.reshard import Resharder
@@ -26,9 +35,6 @@ from megarlhf.rollout.routes import exchange_routes, with_routes
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.rollout.scheduler import Request, Scheduler, Sequence, SequenceId, blocks_for
 from megarlhf.rollout.turns import Responder, TurnExchange
-
-Prompts = abc.Sequence[abc.Sequence[int]]
-T = TypeVar("T")
 
 # On a CPU, repacking the weights for oneDNN takes about as long as it saves in this many decoding steps.
 _MIN_TOKENS_TO_PACK_WEIGHTS = 24
@@ -40,17 +46,18 @@ class Rollout:
 
     groups: list[Group]
     truncated: list[bool]  # for each response: its last turn was cut at the length limit
+    is_unfinished: list[bool]  # for each response: it has reached its draft's `max_new_tokens`, and is to go on
     reshard_bytes: int  # received, by all ranks together
     full_gather_bytes: int  # what they would receive to hold the whole model each
     preemptions: int
     prefill_tokens: int  # of prompts, of replies, and those that were computed again after a preemption
     idle_seconds: float  # for which a DP rank had nothing to do but wait for replies, on average
+    decoding_steps: int  # of the DP rank that took the most
 
     @property
     def log_probs(self) -> Tensor:
         """The sampler's log-probs of all sampled tokens, in one flat tensor."""
-        by_response = [response.trained_log_probs() for response in responses_of(self.groups)]
-        return torch.from_numpy(np.concatenate(by_response))
+        return torch.from_numpy(stored_log_probs(self.groups))
 
 
 class _Counts(NamedTuple):
@@ -61,16 +68,7 @@ class _Counts(NamedTuple):
     preemptions: int = 0
     prefill_tokens: int = 0
     idle_seconds: float = 0
-
-
-class _FlatResponses(NamedTuple):
-    """All responses end to end, in order of prompt and then sample: the form in which they go from rank to rank."""
-
-    tokens: np.ndarray
-    log_probs: np.ndarray
-    lengths: list[int]
-    truncated: list[bool]
-    counts: _Counts
+    decoding_steps: int = 0
 
 
 class HybridEngine:
@@ -102,61 +100,71 @@ class HybridEngine:
         sampling: SamplingParams,
         record_routes: bool = False,
         responder: Responder | None = None,
+        drafts: abc.Sequence[Draft] | None = None,
     ) -> Rollout:
         """Sample `sampling.n` responses to each prompt. Every rank passes all the prompts and gets all the responses.
 
         With `record_routes`, the actor's ranks get groups that also say which MoE experts were chosen in their layers.
         With a `responder`, each response is an episode, and the replies between its turns are outside its loss mask.
+        With `drafts`, one for each prompt, it goes on with responses that are begun, and may leave some unfinished.
         """
+        drafts = drafts or new_drafts(len(prompts), sampling)
         routes: list[np.ndarray] = []  # filled on the actor's ranks only: each stage has its own, so none is broadcast
         routes_out = routes if record_routes else None
-        flat = self._actor.rank_group.run(lambda: self._generate(prompts, sampling, routes_out, responder))
+        sampled, counts = self._actor.rank_group.run(
+            lambda: self._generate(prompts, drafts, sampling, routes_out, responder)
+        )
 
-        starts = np.cumsum(flat.lengths)[:-1]
-        responses = [
-            _as_response(ids, log_probs, self._actor.progress.updates)
-            for ids, log_probs in zip(np.split(flat.tokens, starts), np.split(flat.log_probs, starts), strict=True)
-        ]
         groups = []
-        for index, prompt in enumerate(prompts):
-            samples = slice(index * sampling.n, (index + 1) * sampling.n)
-            group = Group(prompt, responses[samples])
-            groups.append(with_routes(group, routes[samples]) if routes else group)
-        return Rollout(groups, flat.truncated, *flat.counts)
+        truncated = []
+        is_unfinished = []
+        for index, (prompt, draft) in enumerate(zip(prompts, drafts, strict=True)):
+            responses = []
+            for sample_index in range(sampling.n):
+                earlier = draft.responses[sample_index] if draft.responses else Response([])
+                sequence = sampled.get(SequenceId(index, sample_index))
+                responses.append(_as_response(sequence, earlier, self._actor.progress.updates) if sequence else earlier)
+                is_unfinished.append(bool(sequence and sequence.is_suspended))
+                is_cut = (
+                    not (sequence.has_stopped or sequence.is_suspended) if sequence else draft.truncated[sample_index]
+                )
+                truncated.append(is_cut)
+            group = Group(prompt, responses)
+            groups.append(with_routes(group, routes[index * sampling.n :][: sampling.n]) if routes else group)
+        return Rollout(groups, truncated, is_unfinished, *counts)
 
     def _generate(
         self,
         prompts: Prompts,
+        drafts: abc.Sequence[Draft],
         sampling: SamplingParams,
         routes_out: list[np.ndarray] | None,
         responder: Responder | None,
-    ) -> _FlatResponses:
+    ) -> tuple[dict[SequenceId, SampledSequence], _Counts]:
         """On the actor's ranks: reshard, generate this DP rank's sequences, and gather those of all ranks."""
         mesh = self.resharder.model.mesh
-        sequences = sequences_of_dp_rank(prompts, sampling.n, mesh.dp_size, mesh.coords.dp_rank)
+        ids_by_dp_rank = deal_sequences(prompts, drafts, sampling.n, mesh.dp_size)
+        sequences = start_sequences(ids_by_dp_rank[mesh.coords.dp_rank], prompts, drafts)
         longest_prompt = max(map(len, prompts))
-        with self.resharder.resharded() as model, torch.inference_mode():
+        with self.resharder.resharded() as model, torch.inference_mode(), compiling_on_cpu(model.compiles):
             counts = self._run_to_completion(
                 model, sequences, longest_prompt, sampling, responder, record_routes=routes_out is not None
             )
         if world().device.type == "cuda":
             torch.cuda.empty_cache()  # training would otherwise carve up the KV cache's one large allocation
 
-        # TP ranks have the same sequences. Each sends a share, since an all-gather pads all messages to the longest.
-        to_send = sequences[mesh.coords.tp_rank :: mesh.layout.tp]
-        tokens = _all_gather_in_order({seq.id: np.array(seq.tokens, np.int32) for seq in to_send})
-        log_probs = _all_gather_in_order({seq.id: np.array(seq.log_probs, np.float32) for seq in to_send})
-        truncated = _all_gather_in_order({seq.id: not seq.has_stopped for seq in to_send})
+        sampled = gather_sequences(mesh, ids_by_dp_rank, sequences)
         if routes_out is not None:
+            to_send = sequences[sent_by(mesh, mesh.coords.tp_rank)]
             local_routes = {seq.id: seq.routes for seq in to_send if seq.routes is not None}
             routes_out += exchange_routes(self._actor.model, local_routes)
 
         counts = (counts if mesh.is_output_rank else _Counts())._replace(
             reshard_bytes=self.resharder.received_bytes, full_gather_bytes=self.resharder.full_gather_bytes
         )
-        totals = _Counts(*map(sum, zip(*world().all_gather(counts), strict=True)))
-        lengths = list(map(len, tokens))
-        return _FlatResponses(np.concatenate(tokens), np.concatenate(log_probs), lengths, truncated, totals)
+        by_rank = world().all_gather(counts)
+        totals = _Counts(*map(sum, zip(*by_rank, strict=True)))
+        return sampled, totals._replace(decoding_steps=max(of_rank.decoding_steps for of_rank in by_rank))
 
     def _run_to_completion(
         self,
@@ -167,7 +175,7 @@ class HybridEngine:
         responder: Responder | None,
         record_routes: bool,
     ) -> _Counts:
-        """Generate until all of `sequences` have finished, and return what that took on this DP rank."""
+        """Generate until all `sequences` are finished or suspended, and return what that took on this DP rank."""
         requests = dict.fromkeys(sequence.request for sequence in sequences)
         model_inputs = model.input_builder(request.prompt for request in requests)
         max_blocks_per_seq = blocks_for(longest_prompt - 1) + blocks_for(sampling.max_tokens)
@@ -202,7 +210,8 @@ class HybridEngine:
                 activity.heartbeat()
             cache.read_routes(finished)
             if turns:
-                turns.pause(finished)
+                scheduler.free([sequence for sequence in finished if sequence.is_suspended])
+                turns.pause([sequence for sequence in finished if not sequence.is_suspended])
             else:
                 scheduler.free(finished)
             for sequence in batch:
@@ -214,6 +223,7 @@ class HybridEngine:
             preemptions=scheduler.num_preemptions,
             prefill_tokens=runner.num_prefilled,
             idle_seconds=turns.idle_seconds / model.mesh.dp_size if turns else 0,
+            decoding_steps=decoder.num_steps,
         )
 
     def _affordable_cache(
@@ -238,38 +248,7 @@ def _usable_blocks(requests: abc.Iterable[Request], max_cached_seqs: int, max_to
     return sum(prompt_blocks[: max_cached_seqs + 1]) + max_cached_seqs * blocks_for(max_tokens)
 
 
-def _as_response(tokens: np.ndarray, log_probs: np.ndarray, policy_version: int) -> Response:
-    """Return a finished sequence's response. Its loss mask keeps the sampled tokens: those that have a log-prob."""
-    is_sampled = ~np.isnan(log_probs)
-    return Response(
-        tokens.tolist(),
-        loss_mask=None if is_sampled.all() else is_sampled,
-        log_probs=log_probs,
-        policy_versions=np.where(is_sampled, policy_version, -1).astype(np.int32),
-    )
-
-
-def sequences_of_dp_rank(prompts: Prompts, n: int, dp_size: int, dp_rank: int) -> list[Sequence]:
-    """Return one DP rank's share of the `n` sequences of each prompt.
-
-    DP ranks get equally many, give or take one, and prompts of all lengths. Few prompts are split between two ranks.
-    """
-    partitions = balance([len(prompt) for prompt in prompts], dp_size)
-    prompt_order = [prompt_index for partition in partitions for prompt_index in partition]
-    total = len(prompt_order) * n
-    requests: dict[int, Request] = {}
-    sequences = []
-    for number in range(total * dp_rank // dp_size, total * (dp_rank + 1) // dp_size):
-        prompt_index = prompt_order[number // n]
-        if prompt_index not in requests:
-            requests[prompt_index] = Request(prompt_index, prompts[prompt_index])
-        sequences.append(Sequence(requests[prompt_index], sample_index=number % n))
-    return sequences
-
-
-def _all_gather_in_order(local: dict[SequenceId, T]) -> list[T]:
-    """Gather a value for each sequence from all ranks, and return them in order of prompt and then sample."""
-    merged: dict[SequenceId, T] = {}
-    for rank_values in world().all_gather(local):
-        merged.update(rank_values)
-    return [merged[seq_id] for seq_id in sorted(merged)]
+def _as_response(sequence: SampledSequence, earlier: Response, policy_version: int) -> Response:
+    """Return a sequence's response, which goes on from an `earlier` one."""
+    policy_spans = (*earlier.policy_spans, PolicySpan(len(earlier), policy_version))
+    return Response.sampled(sequence.tokens, sequence.log_probs, policy_spans)

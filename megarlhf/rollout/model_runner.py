@@ -20,6 +20,7 @@ from megarlhf.models.layers.segments import Segment
 from megarlhf.models.transformer import InputBuilder, Transformer
 from megarlhf.parallel.device import to_device, token_alignment
 from megarlhf.parallel.layout import round_up
+from megarlhf.rollout.compiled_layers import CompiledLayers
 from megarlhf.rollout.cpu_attention import SparseAttention
 from megarlhf.rollout.decode_state import DecodeState
 from megarlhf.rollout.kv_cache import KVCache, ring_slots_of, slots_of
@@ -51,6 +52,7 @@ class ModelRunner:
         self.model = model
         self.cache = cache
         self.num_prefilled = 0  # the tokens of all prefills so far, without padding
+        self._compiled_layers = CompiledLayers(model, cache)
 
     def prefill(self, admitted: Admitted, model_inputs: InputBuilder) -> bool:
         """Fill the KV cache for prompts and preempted sequences, in one packed micro-batch. Nothing is sampled.
@@ -79,10 +81,10 @@ class ModelRunner:
         self.cache.clear_states([state.state_slot for state in states if not state.token_indices])
         states = [state for state in states if state.token_indices]
 
-        (padded_length,) = self.model.mesh.max_across_ep(round_up(len(micro_batch.tokens), token_alignment()))
+        (padded_length,) = self.model.mesh.max_across_ep(round_up(micro_batch.num_tokens, token_alignment()))
         if padded_length:
-            self.num_prefilled += len(micro_batch.tokens)
-            micro_batch.append([0] * (padded_length - len(micro_batch.tokens)))
+            self.num_prefilled += micro_batch.num_tokens
+            micro_batch.append([0] * (padded_length - micro_batch.num_tokens))
             block_writes = _Writes(to_device(token_indices, torch.long), to_device(slots, torch.long))
             inputs = model_inputs(micro_batch, slice(None))
             inputs["scan"] = self._prefill_scan(micro_batch.segments, states)
@@ -155,8 +157,10 @@ class ModelRunner:
             lambda window: _Writes(slice(None), state.ring_slot_mapping(window)),
         )
         positions = state.first_position + state.num_generated
-        with sdpa_kernel(_SDPA_BACKENDS):
-            return self.model(state.tokens, positions, attend=attend, scan=scan, from_cache=True, **writers)
+        with sdpa_kernel(_SDPA_BACKENDS), self._compiled_layers.for_step(state, positions) as compiled:
+            return self.model(
+                state.tokens, positions, attend=attend, scan=scan, from_cache=True, compiled_layers=compiled, **writers
+            )
 
     def state_slot_of(self, sequence: Sequence) -> int:
         """Return a running sequence's state slot, or the null slot in a model that has no states."""
@@ -244,8 +248,9 @@ class ModelRunner:
 
         @cache
         def attention_for(num_heads: int, num_kv_heads: int, num_blocks: int) -> SparseAttention:
-            slots = (state.block_table[:, :, None] * state.block_size + torch.arange(state.block_size)).flatten(1)
-            return SparseAttention(slots, state.visible(), num_heads, num_kv_heads, num_blocks * state.block_size)
+            return SparseAttention(
+                state.slots(), state.visible(), num_heads, num_kv_heads, num_blocks * state.block_size
+            )
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             kv_cache = self.cache.kv[layer]

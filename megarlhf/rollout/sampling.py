@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarlhf.models.kernels import fused, kernels
+from megarlhf.models.kernels import fused, is_fusing
 from megarlhf.models.layers.lm_head import Vocabulary
 
 _NOISE_CHUNK = {"cpu": 2**17, "cuda": 2**25}  # elements of noise made at a time; on a CPU, what stays in its cache
@@ -44,10 +44,6 @@ class SamplingParams:
     stop: tuple[str, ...] = ()  # a response ends with the token that completes one of these in its text
     stop_token_ids: tuple[int, ...] = ()  # and with any of these, as with an EOS
     first_prompt: int = 0  # the number that the noise gives the batch's first prompt, if the batch continues another
-
-    def counters_of(self, prompt_index: int, sample_index: int) -> tuple[int, int, int, int]:
-        """Return the numbers from which all that is random in one response follows."""
-        return self.seed, self.step, self.first_prompt + prompt_index, sample_index
 
 
 class SampledTokens(NamedTuple):
@@ -137,7 +133,7 @@ def _perturb(logits: Tensor, keys: Tensor, token_ids: Tensor) -> tuple[Tensor, T
 def _perturb_in_chunks(logits: Tensor, keys: Tensor, vocab: Vocabulary) -> tuple[Tensor, Tensor]:
     """Call `_perturb` on a few sequences at a time, which bounds its temporaries. Compiled, it has none."""
     token_ids = torch.arange(vocab.start, vocab.start + logits.shape[1], device=logits.device)
-    chunk_size = len(logits) if kernels().compile else max(_NOISE_CHUNK[logits.device.type] // len(token_ids), 1)
+    chunk_size = len(logits) if is_fusing() else max(_NOISE_CHUNK[logits.device.type] // len(token_ids), 1)
     chunks = [
         _perturb(chunk_logits, chunk_keys, token_ids)
         for chunk_logits, chunk_keys in zip(logits.split(chunk_size), keys.split(chunk_size), strict=True)

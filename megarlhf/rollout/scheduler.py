@@ -1,6 +1,7 @@
 """Continuous batching: which sequences run, and which blocks of the KV cache each one has. No tensors here."""
 
 import math
+import sys
 from collections import abc, deque
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,7 @@ class Request:
 
     index: int  # in the whole batch, over all DP ranks
     prompt: abc.Sequence[int]
+    noise_counters: tuple[int, int] = (0, 0)  # the step that began its responses, and its number in that step
     blocks: list[int] = field(default_factory=list)
 
     @property
@@ -62,6 +64,8 @@ class Sequence:
     has_stopped: bool = False  # its last token is an EOS or a stop id, or completes a stop string
     turn_start: int = 0  # the index of the first token after the last reply
     num_unfed: int = 0  # the tokens that a reply has added, and for which the KV cache still lacks as many entries
+    suspends_at: int = sys.maxsize  # the length at which a partial rollout leaves it for the next one
+    is_suspended: bool = False
     routes: np.ndarray | None = None  # once it has finished, and only if they are recorded; see `KVCache.read_routes`
 
     @property

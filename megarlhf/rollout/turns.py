@@ -71,11 +71,13 @@ class TurnExchange:
         if is_idle:
             self.idle_seconds += time.perf_counter() - started
 
-        self._scheduler.free([self._scheduler.paused[reply.sequence_id] for reply in replies if not reply.tokens])
-        for reply in replies:
-            if reply.tokens:
-                sequence = self._scheduler.paused[reply.sequence_id]
-                _start_next_turn(sequence, reply.tokens)
+        answered = [(self._scheduler.paused[reply.sequence_id], reply.tokens) for reply in replies]
+        for sequence, tokens in answered:
+            if tokens:
+                _start_next_turn(sequence, tokens)
+        self._scheduler.free([sequence for sequence, tokens in answered if not tokens or sequence.is_suspended])
+        for sequence, tokens in answered:
+            if tokens and not sequence.is_suspended:
                 self._scheduler.resume(sequence)
 
 
@@ -86,3 +88,5 @@ def _start_next_turn(sequence: Sequence, reply: list[int]) -> None:
     sequence.num_unfed = len(reply)
     sequence.turn_start = len(sequence.tokens)
     sequence.has_stopped = False
+    sequence.suspends_at += len(reply)  # only sampled tokens count towards it
+    sequence.is_suspended = len(sequence.tokens) == sequence.suspends_at

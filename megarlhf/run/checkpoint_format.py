@@ -2,6 +2,7 @@
 
     step_N/
         actor/, critic/  each trained role's shards, which `engine/checkpoint.py` writes and reads
+        unfinished/      the groups that partial rollouts have left for the next step, if any (`unfinished_files.py`)
         state.json       the format, the training loop's state, and the size of each of the roles' files
         SHA256SUMS       the checksum of every other file, as `sha256sum --check` reads it
 

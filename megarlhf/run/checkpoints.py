@@ -7,7 +7,8 @@ A checkpoint is permanent if the user asked for it, by `trainer.save_freq` or a 
 import json
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,13 @@ from typing import Any
 
 from megarlhf.engine.base_role import Role, TrainingProgress
 from megarlhf.engine.checkpoint import finish_loading, load_role, reset_role, save_role
+from megarlhf.engine.torch_dist import TensorChunk, write_chunks
 from megarlhf.errors import SharedError, UserError
 from megarlhf.output.files import RunFiles
 from megarlhf.output.ledger import ANY_CONTENT
 from megarlhf.output.staging import staged
-from megarlhf.parallel.world import world
+from megarlhf.parallel.rank_group import RankGroup
+from megarlhf.parallel.world import background_world, narrowed_to, world
 from megarlhf.run.checkpoint_format import (
     STATE_FILE,
     Checkpoint,
@@ -43,7 +46,7 @@ class _Kind(Enum):
 
 
 class Checkpoints:
-    """The checkpoints of one run, by step. Every rank calls `newest` and `save`; the other methods are for rank 0."""
+    """The checkpoints of one run, by step. Every rank calls `newest` and `begin_save`; the others are for rank 0."""
 
     def __init__(self, files: RunFiles) -> None:
         self._files = files
@@ -83,15 +86,52 @@ class Checkpoints:
             raise SharedError(f"{problems[0]} No other is whole. Restore one, or start again in another folder.")
         return None
 
-    def save(self, roles: Mapping[str, Role], state: dict[str, Any]) -> None:
-        """Save the trained roles and the loop's `state` atomically, as the checkpoint of `state["step"]`."""
+    def begin_save(
+        self, roles: Mapping[str, Role], state: dict[str, Any], write_more: Callable[[Path], None], copies: bool
+    ) -> Callable[[], None]:
+        """Begin the checkpoint of `state["step"]`, and return the function that completes it, atomically.
+
+        If it `copies` the roles to host memory, they may train on at once, and the function is for a thread in
+        `background_world()`. Else their files are written now. Rank 0 adds files of its own by `write_more`.
+        """
         step = state["step"]
-        try:
+        host_copies: dict[str, list[TensorChunk]] = {name: [] for name in roles} if copies else {}
+        with narrowed_to(background_world()) if copies else nullcontext():
+            writers = {name: RankGroup(roles[name].rank_group.ranks) for name in host_copies}
+
+        with self._explaining_failure(state), ExitStack() as stack:
             world().on_rank_zero(lambda: self._remove(step))  # a damaged one, if the run resumed from before it
             self.damaged.discard(step)
             self._kind_by_step.pop(step, None)
-            with staged(self._files, _folder_name(step), fingerprint_of=lambda path: ANY_CONTENT) as folder:
-                write_state_and_checksums(folder, {**state, "roles": _save_roles(roles, folder)})
+            folder = stack.enter_context(staged(self._files, _folder_name(step), lambda path: ANY_CONTENT))
+            with _os_errors_as_shared():
+                saved = _on_each_roles_ranks(
+                    {name: role.rank_group for name, role in roles.items()},
+                    lambda name: save_role(roles[name], folder / name, host_copies.get(name)),
+                )
+            staging = stack.pop_all()
+
+        def write_own_files() -> None:
+            with _os_errors_as_shared():
+                write_more(folder)
+
+        def complete() -> None:
+            with self._explaining_failure(state), staging:
+                with _os_errors_as_shared():
+                    _on_each_roles_ranks(
+                        writers, lambda name: write_chunks(folder / name, host_copies.pop(name), world().host_group)
+                    )
+                world().on_rank_zero(write_own_files)
+                write_state_and_checksums(folder, {**state, "roles": saved})
+
+        return complete
+
+    @contextmanager
+    def _explaining_failure(self, state: dict[str, Any]) -> Iterator[None]:
+        """Say in a `SharedError` which checkpoint cannot be written, and what follows from that."""
+        step = state["step"]
+        try:
+            yield
         except SharedError as error:
             problem = f"The checkpoint of step {step} cannot be written to {self.path(step).parent}: {error}"
             if state["temporary"]:  # the run goes on, so it needs no advice on how to resume
@@ -107,7 +147,7 @@ class Checkpoints:
             step: The run's current step.
             keep: How many of the newest permanent checkpoints to keep; None is all. Temporary ones depend on the
                 clock, so they do not count towards it, and nor do damaged ones.
-            also: The steps of checkpoints to keep in any case.
+            protected_steps: The steps of checkpoints to keep in any case.
         """
         steps = [old for old in self.steps() if old <= step]
         whole = [old for old in steps if old not in self.damaged and self._kind(old) is not _Kind.UNREADABLE]
@@ -165,7 +205,7 @@ def restore_roles(roles: Mapping[str, Role], checkpoint: Checkpoint | None) -> N
 
     for name, role in roles.items():
         role.progress = _saved_progress(checkpoint, name) if checkpoint else TrainingProgress()
-    _on_each_roles_ranks(roles, load)
+    _on_each_roles_ranks({name: role.rank_group for name, role in roles.items()}, load)
 
 
 def _read_role(role: Role, name: str, checkpoint: Checkpoint | None) -> None:
@@ -189,20 +229,21 @@ def _saved_progress(checkpoint: Checkpoint, name: str) -> TrainingProgress:
     return TrainingProgress(saved["updates"], saved["skipped"], untrained)
 
 
-def _save_roles(roles: Mapping[str, Role], folder: Path) -> dict[str, Any]:
-    """Save each role to its subfolder, and return what `state.json` records of each."""
+@contextmanager
+def _os_errors_as_shared() -> Iterator[None]:
+    """Raise an `OSError` that every rank has met, or that is about to be sent to them, as a `SharedError`."""
     try:
-        return _on_each_roles_ranks(roles, lambda name: save_role(roles[name], folder / name))
+        yield
     except OSError as error:
         raise SharedError(f"{error}.") from None
 
 
-def _on_each_roles_ranks(roles: Mapping[str, Role], work: Callable[[str], Any]) -> dict[str, Any]:
+def _on_each_roles_ranks(rank_groups: Mapping[str, RankGroup], work: Callable[[str], Any]) -> dict[str, Any]:
     """Call `work(name)` on the ranks of each role, and give every rank the results, by name.
 
     Roles on separate ranks work at the same time. If one raises an `OSError` or a `SharedError`, every rank does.
     """
-    waits = {name: role.rank_group.start(partial(work, name), (SharedError, OSError)) for name, role in roles.items()}
+    waits = {name: ranks.start(partial(work, name), (SharedError, OSError)) for name, ranks in rank_groups.items()}
     return {name: wait() for name, wait in waits.items()}
 
 

@@ -55,10 +55,10 @@ class Guard:
     def judge(self, step: int, metrics: dict[str, float]) -> Verdict:
         """Judge a step by `actor/ref_kl`, which is of the weights that it began with, and add the guard's metrics."""
         state = self.state
+        if "actor/ref_kl" not in metrics:  # so the actor has had no update, and a later step can judge the candidate
+            return Verdict.GO_ON
         candidate = state.candidate
         state.candidate = None
-        if "actor/ref_kl" not in metrics:
-            return Verdict.GO_ON
 
         kl = metrics["actor/ref_kl"] if math.isfinite(metrics["actor/ref_kl"]) else math.inf
         recent_before = state.recent

@@ -2,9 +2,11 @@
 
 import logging
 import shlex
-import time
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from megarlhf import __version__
 from megarlhf.config.schema import DEFAULTS, Config, leaves
@@ -27,11 +29,17 @@ from megarlhf.run.checkpoints import restore_roles
 from megarlhf.run.folder import RunFolder
 from megarlhf.run.guard import Guard, GuardState, Verdict
 from megarlhf.run.inputs import Inputs, read_inputs
-from megarlhf.run.rollout_records import rollout_records
+from megarlhf.run.rollout_records import best_and_worst_records, rollout_records
+from megarlhf.run.saver import Saver
 from megarlhf.run.task_runner import TaskRunner
+from megarlhf.run.unfinished_files import read_unfinished_groups, write_unfinished_groups
 from megarlhf.tasks.batch import Metrics
 
 log = logging.getLogger(__name__)
+
+# Unfinished groups cannot go on under other values of these, nor if one of those files is added or left out.
+_SETTINGS_OF_UNFINISHED = ("rollout.n", "data.max_response_length", "actor.moe.replay_routing")
+_FILES_OF_UNFINISHED = ("rollout.env", "rollout.tools")
 
 
 def train(config: Config) -> Path:
@@ -53,7 +61,7 @@ def train(config: Config) -> Path:
 def _log_start(config: Config, inputs: Inputs, output_dir: Path) -> None:
     log.info(
         "%s%d steps on %d prompts, with %d for validation; %d %s ranks; writing to %s",
-        "Up to " if inputs.batches.may_end_early else "",
+        _length_qualifier(config) if inputs.batches.is_length_open else "",
         inputs.batches.steps,
         len(inputs.train),
         len(inputs.val),
@@ -72,6 +80,13 @@ def _log_start(config: Config, inputs: Inputs, output_dir: Path) -> None:
             "of use. Set algorithm.kl_ctrl.kl_coef=0.3 to start with.",
             KLControlConfig.kl_coef,
         )
+
+
+def _length_qualifier(config: Config) -> str:
+    """Return how the steps of a run that is measured in epochs will differ from those of whole batches."""
+    if not config.rollout.tokens_per_step:
+        return "Up to "
+    return "Some " if config.filters_groups else "At least "
 
 
 def _warn_of_default_lr_for_lora(config: Config, inputs: Inputs) -> None:
@@ -95,12 +110,11 @@ class TrainingLoop:
         self._best: Validation = {}  # the best validation so far, whose checkpoint is kept
         self._best_at_good: Validation = {}  # the best as it was at the guard's last good checkpoint
         self._step = 0  # the last step that was begun
-        self._saved_step = 0
-        self._saved_at = time.monotonic()
+        self._saver = Saver(folder.checkpoints, runner.trained_roles)
 
     @property
     def _last_step(self) -> int:
-        """The step with which the run ends. It comes nearer when dynamic sampling uses up the epochs faster."""
+        """The step with which the run ends. It moves when steps take more or fewer rows than a batch has."""
         return self._inputs.batches.steps
 
     def run(self) -> None:
@@ -115,7 +129,7 @@ class TrainingLoop:
             self._resume(resumed)
 
         verdict = Verdict.GO_ON
-        with Recorder(self._folder.files, self._config, self._step, self._last_step) as recorder:
+        with self._saver, Recorder(self._folder.files, self._config, self._step, self._last_step) as recorder:
             if validates_first:
                 recorder.record(0, *self._validate(recorder))
             activity.pausable = True
@@ -140,11 +154,12 @@ class TrainingLoop:
         with profiled(self._config.profile, step, self._folder.files):
             batch = self._runner.step(step)
         metrics = batch.metrics
+        self._saver.check()
         verdict = self._ask_guard(metrics)
 
         shown_samples = []
         if self._config.is_online:
-            shown_samples = samples.pick_from_training(step, rollout_records(batch.examples, batch.scores))
+            shown_samples = samples.pick_from_training(step, best_and_worst_records(batch.examples, batch.scores))
         is_final = step == self._last_step or verdict == Verdict.STOP
         if self._inputs.val and (is_final or _is_due(step, trainer.test_freq)):
             validation_metrics, validation_samples = self._validate(recorder)
@@ -177,6 +192,7 @@ class TrainingLoop:
 
     def _finish(self, verdict: Verdict) -> None:
         """Export the model, mark the run as finished or stopped, and remove the checkpoints that it no longer needs."""
+        self._leave_unfinished_groups()
         if self._last_step:
             self._export(stopped=verdict == Verdict.STOP)
         if verdict == Verdict.STOP:
@@ -184,7 +200,19 @@ class TrainingLoop:
         else:
             self._folder.set_status("finished", self._step)
         world().on_rank_zero(self._checkpoints.remove_temporary)
-        self._prune()
+        world().on_rank_zero(self._pruning())
+
+    def _leave_unfinished_groups(self) -> None:
+        """Say what becomes of the groups that partial rollouts have not finished by `trainer.total_steps`."""
+        partial_rollouts = self._runner.partial_rollouts
+        if not partial_rollouts.unfinished:
+            return
+        if self._saver.saved_step == self._step:
+            log.info(
+                "%d groups are unfinished. They go on if you ask for more steps.", len(partial_rollouts.unfinished)
+            )
+        else:
+            log.info("%d groups are unfinished, and are not trained on.", partial_rollouts.discard())
 
     def _save_if_due(self, recorder: Recorder, metrics: Metrics, pausing: bool) -> None:
         """Save a checkpoint if the settings, a best validation, a pause, the end or the clock call for one."""
@@ -201,19 +229,20 @@ class TrainingLoop:
             self._guard.offer_checkpoint(step)
         if is_planned or pausing or (step == self._last_step and self._leaves_checkpoints()):
             recorder.flush()
-            self._save()
+            self._save(training_goes_on=not pausing and step < self._last_step)
         elif step < self._last_step and self._interval_has_passed():
             recorder.flush()
-            self._save_temporary()
+            self._save(training_goes_on=True, temporary=True)
 
     def _leaves_checkpoints(self) -> bool:
         """Return whether the run leaves checkpoints behind, of which the newest must then be of its last step."""
+        self._saver.wait()
         return self._config.trainer.save_freq > 0 or world().on_rank_zero(self._checkpoints.has_permanent)
 
     def _interval_has_passed(self) -> bool:
         """Return whether `trainer.save_interval` has passed since the last save, by rank 0's clock."""
         interval = self._config.trainer.save_interval
-        return interval is not None and world().on_rank_zero(lambda: time.monotonic() - self._saved_at >= interval)
+        return interval is not None and world().on_rank_zero(lambda: self._saver.seconds_since_save() >= interval)
 
     def _export(self, stopped: bool) -> None:
         """Write `model/` and, under LoRA, `adapter/`.
@@ -229,9 +258,9 @@ class TrainingLoop:
             with activity.during("export"), staged(self._folder.files, "model", replace=True) as folder:
                 actor.save_pretrained(folder)
         except SharedError as error:
-            if not stopped and self._saved_step < self._step:
-                self._save_temporary()
-            if self._saved_step < self._step:
+            if not stopped and self._saver.saved_step < self._step:
+                self._save(training_goes_on=False, temporary=True)
+            if self._saver.saved_step < self._step:
                 raise
             raise SharedError(f"{error} The training is in a checkpoint, which the same command exports.") from None
         log.info("The %s model is in %s", "last good" if stopped else "trained", self._folder.path / "model")
@@ -250,6 +279,7 @@ class TrainingLoop:
 
     def _restore_last_good(self, verdict: Verdict, metrics: Metrics) -> None:
         """Load the guard's last good checkpoint or, if there is none or it is damaged, the starting model."""
+        self._saver.wait()
         state = self._guard.state
         checkpoint = None
         try:
@@ -279,21 +309,13 @@ class TrainingLoop:
             metrics["guard/rolled_back_to"] = state.good
         with activity.during("rollback"):
             restore_roles(self._runner.trained_roles, checkpoint)
+            if num_discarded := self._runner.partial_rollouts.discard():  # the rejected weights have sampled them
+                log.warning("The %d unfinished groups are discarded.", num_discarded)
+                metrics["partial/discarded_groups"] = num_discarded
         self._runner.scale_actor_lr(state.lr_scale)
 
-    def _save_temporary(self) -> None:
-        """Save in case the job is killed. Nobody has asked for this checkpoint, so a failure does not end the run."""
-        phase = activity.phase
-        try:
-            self._save(temporary=True)
-        except SharedError as error:
-            log.warning("The run has no new checkpoint to fall back on. %s", error)
-            self._saved_at = time.monotonic()
-            activity.enter(phase)
-
-    def _save(self, temporary: bool = False) -> None:
+    def _save(self, training_goes_on: bool, temporary: bool = False) -> None:
         """Save the trained roles, with all else that `_resume` needs. A temporary checkpoint goes when the run ends."""
-        start = time.perf_counter()
         state = {
             "release": __version__,
             "step": self._step,
@@ -307,17 +329,14 @@ class TrainingLoop:
             "identity": self._inputs.identity,
             "settings": {key: value for key, value, _ in leaves(self._config)},
         }
-        with activity.during("save"):
-            self._checkpoints.save(self._runner.trained_roles, state)
-            self._prune()
-        self._saved_step = self._step
-        self._saved_at = time.monotonic()
-        log.info("Saved %s in %.1f s", self._checkpoints.path(self._step), time.perf_counter() - start)
+        write_unfinished = partial(write_unfinished_groups, list(self._runner.partial_rollouts.unfinished))
+        in_background = training_goes_on and self._config.trainer.async_save
+        self._saver.save(state, write_unfinished, self._pruning(), in_background)
 
-    def _prune(self) -> None:
-        """Delete checkpoints beyond `trainer.keep_checkpoints`, but for the best and the guard's last good one."""
+    def _pruning(self) -> Callable[[], None]:
+        """Return rank 0's work of deleting the checkpoints that the run, as it is now, no longer needs."""
         needed = self._best.get("step"), self._best_at_good.get("step"), self._guard.state.good
-        world().on_rank_zero(lambda: self._checkpoints.prune(self._step, self._config.trainer.keep_checkpoints, needed))
+        return partial(self._checkpoints.prune, self._step, self._config.trainer.keep_checkpoints, needed)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         """Load the roles and the loop's own state from a checkpoint, and say which settings have changed since."""
@@ -333,10 +352,23 @@ class TrainingLoop:
         self._runner.scale_actor_lr(self._guard.state.lr_scale)
         self._health = HealthMonitor(**state["health"])
         self._step = checkpoint.step
-        self._saved_step = checkpoint.step
+        self._saver.saved_step = checkpoint.step
+        self._resume_unfinished_groups(checkpoint, saved)
         self._best = state["best"]
         best_is_good = self._best.get("step", 0) <= self._guard.state.good
         self._best_at_good = state.get("best_at_good", self._best if best_is_good else {})  # format 1 does not say
+
+    def _resume_unfinished_groups(self, checkpoint: Checkpoint, saved_settings: dict[str, Any]) -> None:
+        """Take up the groups that a checkpoint's step left unfinished, unless they no longer fit the settings."""
+        groups = world().sync_errors(lambda: read_unfinished_groups(checkpoint.folder, self._inputs.train))
+        changed = [key for key in _SETTINGS_OF_UNFINISHED if saved_settings[key] != self._config.get(key)]
+        changed += [key for key in _FILES_OF_UNFINISHED if bool(saved_settings[key]) != bool(self._config.get(key))]
+        if groups and changed:
+            log.warning(
+                "The checkpoint's %d unfinished groups are discarded, since %s has changed.", len(groups), changed[0]
+            )
+        else:
+            self._runner.partial_rollouts.unfinished = groups
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -20,6 +20,7 @@ from megarlhf.tasks.parts.critic import CriticTrainer, NoCritic, ValueLoss
 from megarlhf.tasks.parts.generator import Generator
 from megarlhf.tasks.parts.group_filter import GroupFilter, NoGroupFilter
 from megarlhf.tasks.parts.kl_penalty import KLPenalty, OfflineKLPenalty
+from megarlhf.tasks.parts.partial_rollouts import PartialRollouts
 from megarlhf.tasks.parts.ppo_loss import OfflinePPOLoss, PPOLoss
 from megarlhf.tasks.parts.ranking_loss import DPOLoss, RewardModelLoss
 from megarlhf.tasks.parts.reference import NoReference, Reference
@@ -81,7 +82,12 @@ class Parts:
 
     @cached_property
     def generator(self) -> Generator:
-        return build_generator(self._config, self.actor.role, self._inputs.episodes)
+        return build_generator(self._config, self.actor.role, self._inputs.episodes, self.partial_rollouts)
+
+    @cached_property
+    def partial_rollouts(self) -> PartialRollouts:
+        """The unfinished groups that the generator, the group filter and checkpoints share. Most runs have none."""
+        return PartialRollouts(self._config, self._inputs.batches, self._inputs.episodes)
 
     @cached_property
     def rewards(self) -> RolloutRewards:
@@ -92,7 +98,10 @@ class Parts:
     def group_filter(self) -> GroupFilter | NoGroupFilter:
         if not self._config.filters_groups:
             return NoGroupFilter()
-        return GroupFilter(self.generator, self.rewards, self._inputs.train, self._inputs.batches, self._config)
+        inputs = self._inputs
+        return GroupFilter(
+            self.generator, self.partial_rollouts, self.rewards, inputs.train, inputs.batches, self._config
+        )
 
     @cached_property
     def teacher(self) -> Teacher:
@@ -178,7 +187,9 @@ class Parts:
         return Reference(lambda: build_role(Actor, self._inputs.models["ref"], "ref", self._config), self.actor)
 
 
-def build_generator(config: Config, role: Actor, episodes: EpisodeRunner | None) -> Generator:
+def build_generator(
+    config: Config, role: Actor, episodes: EpisodeRunner | None, partial_rollouts: PartialRollouts | None = None
+) -> Generator:
     """Return the generator that samples from an actor as `rollout.*` says."""
     rollout = config.rollout
     layout = generation_layout(config, role.pretrained.architecture, len(role.rank_group.ranks))
@@ -196,4 +207,5 @@ def build_generator(config: Config, role: Actor, episodes: EpisodeRunner | None)
         stop=rollout.stop_strings,
         stop_token_ids=rollout.stop_token_ids,
     )
-    return Generator(role, engine, sampling, episodes)
+    reads_all_texts = bool(config.reward.model.path or config.reward.judge or config.trainer.save_rollouts)
+    return Generator(role, engine, sampling, episodes, partial_rollouts, reads_all_texts)

@@ -37,3 +37,13 @@ def rollout_records(examples: Sequence[Example], scores: Tensor | None) -> Itera
             elif mask is not None:  # a logged response of several turns, of which only the tokens are kept
                 record["messages"] = None
             yield record
+
+
+def best_and_worst_records(examples: Sequence[Example], scores: Tensor | None) -> Iterator[dict[str, Any]]:
+    """Yield the records of the first of the best responses and the last of the worst; without scores, of the first."""
+    responses = [(example, index) for example in examples for index in range(len(example.truncated))]
+    numbers = [0] if responses else []
+    if scores is not None:
+        numbers = sorted({int(scores.argmax()), len(scores) - 1 - int(scores.flip(0).argmin())})
+    chosen = [example.only([index]) for example, index in (responses[number] for number in numbers)]
+    return rollout_records(chosen, None if scores is None else scores[numbers])

@@ -21,6 +21,7 @@ class TaskRunner:
         self.inputs = inputs
         self.parts = Parts(config, inputs)
         self.task = self.parts.build_task()
+        self.partial_rollouts = self.parts.partial_rollouts
         self._has_kl_controller = config.has(Part.KL_PENALTY, Part.OFFLINE_KL_PENALTY)
 
     @property
@@ -32,11 +33,11 @@ class TaskRunner:
         """Run one step, counted from 1. The returned batch has its responses and its metrics."""
         metrics: Metrics = {}
         with timed(metrics, "step"):
-            rows = self.inputs.batches.rows_of_step(step)
+            rows = self.inputs.batches.take_first_round(step, len(self.partial_rollouts.unfinished))
             batch = self.task.step(Batch([self.inputs.train[row] for row in rows], step, rows, metrics))
         for tag, value in batch.length_metrics().items():
             metrics.setdefault(tag, value)  # dynamic sampling has logged those of all that it sampled
-        metrics.update(self._speed_and_memory(batch))
+        metrics.update(self.partial_rollouts.metrics(batch) | self._speed_and_memory(batch))
         return batch
 
     def validate(self) -> ValidationResult:

@@ -26,6 +26,8 @@ class Distill(Task):
     def step(self, prompts: Batch) -> Batch:
         """Sample responses, and move the student towards the tokens that the teacher finds likelier than it does."""
         batch = self.generator.generate(prompts)
+        if not batch.examples:  # partial rollouts have finished no group
+            return batch
 
         pending_old_policy = self.actor.start_old_policy(batch)
         pending_teacher = self.teacher.start_log_probs(batch, pending_old_policy)
@@ -49,6 +51,8 @@ class DistillWithRewards(PPO):
         """Sample responses, and update the student on their rewards and on the teacher's view of each token."""
         batch = self.generator.generate(prompts)
         batch = self.group_filter.refill(batch)
+        if not batch.examples:  # partial rollouts have finished no group
+            return batch
 
         pending_scores = self.rewards.start_scoring(batch)
         pending_values = self.critic.start_values(batch)
@@ -65,9 +69,8 @@ class DistillWithRewards(PPO):
         self.kl_penalty.adapt_coef(kl, batch)
 
         # The teacher's term comes after the estimator, so no critic learns it and no baseline or whitening changes it.
-        critic_update = self.critic.start_update(batch, pending_values)
+        critic_update = self.critic.prepare_update(batch, pending_values)
         batch.values = critic_update.values_before
         batch.advantages = self.advantage_estimator.estimate(batch) + self.teacher.advantages(batch)
-        self.actor.update(batch, self.ppo_loss)
-        critic_update.wait()
+        self.actor.update(batch, self.ppo_loss, beside=critic_update)
         return batch

@@ -19,6 +19,6 @@ class DPO(Task):
 
     def step(self, batch: Batch) -> Batch:
         """Make the preferred responses more likely than the others, relative to the reference."""
-        batch.ref_log_probs = self.cached_reference.log_probs(batch)
+        batch.ref_log_probs = batch.share.of_tokens(self.cached_reference.log_probs(batch))
         self.actor.update(batch, self.dpo_loss)
         return batch

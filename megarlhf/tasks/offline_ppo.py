@@ -30,7 +30,7 @@ class OfflinePPO(Task):
     def step(self, batch: Batch) -> Batch:
         """Score the logged responses, and update the critic and the actor on them."""
         batch.scores = self.logged_rewards.score(batch)
-        batch.ref_log_probs = self.cached_reference.log_probs(batch)
+        batch.ref_log_probs = batch.share.of_tokens(self.cached_reference.log_probs(batch))
 
         # A response that was logged without its log-probs is taken to be the reference's.
         logged_log_probs = batch.stored_log_probs()
@@ -41,11 +41,10 @@ class OfflinePPO(Task):
         batch.old_log_probs, batch.old_policy_versions = self.actor.old_policy_of_logged(batch, kl_penalty.in_reward)
         batch.token_rewards = token_rewards_of(batch, kl_penalty.reward_penalties(batch))
 
-        critic_update = self.critic.start_update(batch, pending_values)
+        critic_update = self.critic.prepare_update(batch, pending_values)
         batch.values = critic_update.values_before
         batch.advantages = self.advantage_estimator.estimate(batch)
-        self.actor.update(batch, self.offline_ppo_loss)
-        critic_update.wait()
+        self.actor.update(batch, self.offline_ppo_loss, beside=critic_update)
 
         kl_penalty.adapt_coef(batch)
         return batch

@@ -33,6 +33,8 @@ class PPO(Task):
         """Sample responses to the prompts, score them, and update the critic and the actor on them."""
         batch = self.generator.generate(prompts)
         batch = self.group_filter.refill(batch)  # if asked to, DAPO replaces the groups whose responses all score alike
+        if not batch.examples:  # partial rollouts have finished no group
+            return batch
 
         # A role on a subset of the ranks starts now, and the other ranks go on. A role on all ranks works in `wait`.
         pending_scores = self.rewards.start_scoring(batch)
@@ -48,9 +50,8 @@ class PPO(Task):
         self.kl_penalty.adapt_coef(kl, batch)
 
         # A critic that shares a rank with the actor trains here, first. One on disjoint ranks trains beside the actor.
-        critic_update = self.critic.start_update(batch, pending_values)
+        critic_update = self.critic.prepare_update(batch, pending_values)
         batch.values = critic_update.values_before
         batch.advantages = self.advantage_estimator.estimate(batch)
-        self.actor.update(batch, self.ppo_loss)
-        critic_update.wait()
+        self.actor.update(batch, self.ppo_loss, beside=critic_update)
         return batch

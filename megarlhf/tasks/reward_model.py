@@ -17,5 +17,5 @@ class RewardModelling(Task):
 
     def step(self, batch: Batch) -> Batch:
         """Raise the scores of the preferred responses above those of the others."""
-        self.reward_model.start_update(batch, self.ranking_loss).wait()
+        self.reward_model.update(batch, self.ranking_loss)
         return batch

@@ -7,8 +7,10 @@ a name that spells out its path, and any process that imports this module can fi
 
 import asyncio
 import importlib.util
+import io
 import logging
 import os
+import pickle
 import re
 import sys
 import traceback
@@ -74,6 +76,22 @@ def import_file(file: str) -> ModuleType:
 def without_module_names(text: str) -> str:
     """Remove the names of the user's modules, which spell out their paths, from a text such as a class's `repr`."""
     return re.sub(rf"{re.escape(__name__)}\.[0-9a-f]{{8}}_[\w%~-]+\.?", "", text)
+
+
+def unpickle(pickled: bytes) -> Any:
+    """Return an object of the user's classes. Their files may have been edited or moved since it was pickled."""
+    return _Unpickler(io.BytesIO(pickled)).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Looks for a class of a user's file in the imported file of the same name."""
+
+    def find_class(self, module_name: str, name: str) -> Any:
+        if module_name.startswith(f"{__name__}.") and module_name not in sys.modules:
+            file_name = module_name.rpartition("%2F")[2]
+            users_modules = [other for other in sys.modules if other.startswith(f"{__name__}.")]
+            module_name = next((other for other in users_modules if other.endswith(f"%2F{file_name}")), module_name)
+        return super().find_class(module_name, name)
 
 
 @contextmanager

@@ -78,6 +78,11 @@ class WeightMap:
         """The number of parameters as Transformers counts them, to which a router's balancing bias is a buffer."""
         return self.num_elements - sum(math.prod(self.tensors[name]) for name in self.router_biases)
 
+    @property
+    def num_trained_elements(self) -> int:
+        """The number of parameters that a role with this map trains, if it is trained at all."""
+        return sum(map(math.prod, self.adapter_file_tensors.values())) if self.lora else self.num_parameters
+
     @cached_property
     def without_adapters(self) -> "WeightMap":
         """The map of the base model, which is also that of the model with its adapters merged."""

@@ -7,7 +7,7 @@ import torch
 from megarlhf.algorithms.advantages import ADVANTAGE_ESTIMATORS, AdvantageInputs, whiten
 from megarlhf.algorithms.equal_scores import merge_equal_scores, share_of_equal_groups
 from megarlhf.algorithms.kl import KLController, estimate_kl
-from megarlhf.algorithms.losses import clipped_value_loss, token_weights
+from megarlhf.algorithms.losses import clipped_value_loss, response_weights
 from megarlhf.algorithms.policy_losses import POLICY_LOSSES, PolicyLossInputs
 from megarlhf.algorithms.ragged import Ragged
 from megarlhf.algorithms.returns import token_rewards
@@ -85,7 +85,9 @@ def test_policy_loss_matches_verl(verl, mode):
     expected, advantages = verl["policy_loss"], flat(verl["gae"]["whitened_advantages"])
     limits = expected["clip_ratio"], expected["clip_ratio_c"]
     losses, clipped = policy_loss(verl["new_log_probs"], verl["old_log_probs"], advantages, *limits)
-    assert float(losses @ token_weights(verl["ragged"], mode)) == pytest.approx(expected["loss"][mode])
+    assert float(losses @ verl["ragged"].to_tokens(response_weights(verl["ragged"], mode))) == pytest.approx(
+        expected["loss"][mode]
+    )
     assert float(clipped.double().mean()) == pytest.approx(expected["metrics"]["actor/pg_clipfrac"])
 
 
@@ -112,7 +114,10 @@ def test_a_fixed_controller_stays():
 
 
 def test_the_token_mean_is_over_all_tokens():
-    assert float(flat([[4], [0, 0, 0]]) @ token_weights(Ragged([[1, 3]]), "token-mean")) == 1.0
+    assert (
+        float(flat([[4], [0, 0, 0]]) @ Ragged([[1, 3]]).to_tokens(response_weights(Ragged([[1, 3]]), "token-mean")))
+        == 1.0
+    )
 
 
 def test_the_score_lands_on_the_last_token():
@@ -128,7 +133,9 @@ def test_a_large_ratio_under_a_negative_advantage_is_capped():
 
 
 def test_nothing_to_compare_gives_zero_advantages():
-    assert whiten(torch.tensor([5.0]), torch.tensor([5.0])).tolist() == [0]
+    assert whiten(
+        torch.tensor([5.0]), AdvantageInputs(torch.zeros(1), torch.tensor([5.0]), Ragged([[1]]))
+    ).tolist() == [0]
     assert estimate("grpo", torch.ones(2), torch.ones(2), Ragged([[1, 1]])).advantages.tolist() == [0, 0]
 
 

@@ -38,8 +38,13 @@ def test_every_response_token_is_predicted_once_from_its_own_context(seed):
         for segment in row.segments:
             start, prefix = len(contexts), [row.tokens[at] for at in (*range(segment.shared_length), *segment.prefix)]
             contexts += [prefix + row.tokens[start : start + end + 1] for end in range(segment.length)]
-        assert row.positions == [len(context) - 1 for context in contexts]
-        seen += zip(row.output_indices, [contexts[at] for at in row.logit_indices], row.targets, strict=True)
+        assert row.positions.tolist() == [len(context) - 1 for context in contexts]
+        seen += zip(
+            row.output_indices.tolist(),
+            [contexts[at] for at in row.logit_indices.tolist()],
+            row.targets.tolist(),
+            strict=True,
+        )
     expected = [(g.prompt + r[:at], r[at]) for g in groups for r in g.responses for at in range(len(r))]
     assert sorted(seen) == [(index, *pair) for index, pair in enumerate(expected)]
 
@@ -65,8 +70,8 @@ def test_each_turn_of_a_branching_response_is_predicted_from_its_own_context(see
     for segment in row.segments:
         seen = [row.tokens[at] for at in (*range(segment.shared_length), *segment.prefix, *segment.trunk)]
         contexts += [seen + row.tokens[len(contexts) : len(contexts) + end + 1] for end in range(segment.length)]
-    assert row.positions == [len(context) - 1 for context in contexts]
-    found = sorted(zip([contexts[at] for at in row.logit_indices], row.targets, strict=True))
+    assert row.positions.tolist() == [len(context) - 1 for context in contexts]
+    found = sorted(zip([contexts[at] for at in row.logit_indices.tolist()], row.targets.tolist(), strict=True))
     in_order = [(turn.context + turn.tokens[:at], token) for turn in turns for at, token in enumerate(turn.tokens)]
     assert found == sorted([*in_order[: response.num_trained], ([1, 2, 9], 5)])
     assert truncated == (response.num_trained < len(in_order)) and (truncated or num_turns == len(turns))
@@ -74,12 +79,12 @@ def test_each_turn_of_a_branching_response_is_predicted_from_its_own_context(see
 
 def test_a_prompt_is_computed_once():
     (row,) = Packer(Layout(), 1, 99).micro_batches([Group([1, 5, 9], [[4, 2], [7, 8, 2]])], 0)
-    assert (row.tokens, row.positions) == ([1, 5, 9, 4, 7, 8], [0, 1, 2, 3, 3, 4])
+    assert (row.tokens, row.positions.tolist()) == ([1, 5, 9, 4, 7, 8], [0, 1, 2, 3, 3, 4])
 
 
 def test_the_start_that_prompts_share_is_computed_once():
     (row,) = Packer(Layout(), 1, 99).micro_batches([Group([1, 5, 9], [[4, 2]]), Group([1, 5, 9, 6], [[7, 2]])], 0)
-    assert (row.tokens, row.positions) == ([1, 5, 9, 4, 9, 6, 7], [0, 1, 2, 3, 2, 3, 4])
+    assert (row.tokens, row.positions.tolist()) == ([1, 5, 9, 4, 9, 6, 7], [0, 1, 2, 3, 2, 3, 4])
     (call,) = VarlenAttention(row.segments, torch.device("cpu")).prefix_calls
     assert (call.query_index.tolist(), call.key_index.tolist()) == ([2, 3, 4, 5, 6], [0, 1])
 

@@ -10,6 +10,7 @@ import pytest
 from megarlhf import UserError
 from megarlhf.data.examples import Example
 from megarlhf.data.group import Group
+from megarlhf.rollout.drafts import new_drafts
 from megarlhf.rollout.engine import Rollout
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.rollout.scheduler import SequenceId
@@ -64,7 +65,7 @@ class Script:
     def __init__(self, tokenizer, episodes, end):
         self._tokenizer, self._episodes, self._end = tokenizer, episodes, end
 
-    def generate(self, prompts, sampling, record_routes, responder):
+    def generate(self, prompts, sampling, record_routes, responder, drafts):
         groups = []
         for index, (prompt, texts) in enumerate(zip(prompts, self._episodes, strict=True)):
             tokens = []
@@ -81,7 +82,7 @@ class Script:
                 tokens += reply.tokens
             assert not reply.tokens, "The episode goes on after its script."
             groups.append(Group(prompt, [tokens]))
-        return Rollout(groups, [False] * len(groups), 0, 0, 0, 0, 0)
+        return Rollout(groups, [False] * len(groups), [False] * len(groups), 0, 0, 0, 0, 0, 0)
 
 
 class Run:
@@ -97,7 +98,7 @@ class Run:
         prompt = self.inputs.train[row].prompt
         engine, sampling = Script(self.tokenizer, scripts, end), SamplingParams(1, max_tokens)
         rollout, self.episodes, self.metrics = self.inputs.episodes.play(
-            engine, [prompt] * len(scripts), sampling, False
+            engine, [prompt] * len(scripts), sampling, False, new_drafts(len(scripts), sampling), [()] * len(scripts)
         )
         self.examples = [
             Example(prompt, group, texts=[episode.text], truncated=[False], episodes=[episode])

@@ -11,7 +11,9 @@ import torch
 from megarlhf import UserError, build_actor
 from megarlhf.parallel.world import world
 from megarlhf.rollout.decoder import BURST
-from megarlhf.rollout.engine import HybridEngine, sequences_of_dp_rank
+from megarlhf.rollout.distribution import deal_sequences, start_sequences
+from megarlhf.rollout.drafts import new_drafts
+from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import SamplingParams, gumbel, noise_keys, sample_tokens
 from megarlhf.rollout.scheduler import Request, Scheduler, Sequence, blocks_for
 from tests.support import oracle
@@ -143,7 +145,8 @@ def test_in_a_small_cache_sequences_are_preempted_and_nothing_changes(zoo, monke
 @pytest.mark.parametrize(("num_prompts", "n", "dp_size"), [(1, 8, 4), (3, 4, 2), (50, 3, 7), (2, 1, 3)])
 def test_dp_ranks_get_equally_many_sequences(num_prompts, n, dp_size):
     prompts = [[0] * (1 + 7 * index % 30) for index in range(num_prompts)]
-    by_rank = [sequences_of_dp_rank(prompts, n, dp_size, dp_rank) for dp_rank in range(dp_size)]
+    drafts = new_drafts(num_prompts, SamplingParams(n, 1))
+    by_rank = [start_sequences(ids, prompts, drafts) for ids in deal_sequences(prompts, drafts, n, dp_size)]
     sequences = [sequence for rank_sequences in by_rank for sequence in rank_sequences]
     assert sorted(sequence.id for sequence in sequences) == list(product(range(num_prompts), range(n)))
     assert max(map(len, by_rank)) - min(map(len, by_rank)) <= 1

@@ -1,6 +1,7 @@
 """NCCL on the simulated device: gloo, on groups that take only device tensors, with each call noted in `trace`."""
 
 import inspect
+import threading
 from contextlib import contextmanager
 
 import torch
@@ -65,15 +66,17 @@ def _collective(name, method):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         sizes = () if name.startswith(_SIZES_MAY_DIFFER) else tuple((t.numel(), str(t.dtype)) for t in tensors)
         members = tuple(dist.get_process_group_ranks(group))
+        is_nccl = group.group_name in _nccl_groups
 
         def run():
-            trace.append(Collective(name, group.group_name, members, sizes))
+            if is_nccl or threading.current_thread().name != "save":  # that thread has gloo groups of its own
+                trace.append(Collective(name, group.group_name, members, sizes))
             work = method(group, *args, **kwargs)
             if work:
                 work.wait()
             return work
 
-        if CUDAGraph.capturing:
+        if is_nccl and CUDAGraph.capturing:
             CUDAGraph.capturing.add_collective(run)
         return run()
 

@@ -42,13 +42,8 @@ def second_step(overrides, folder, holes=True):
         inputs = replace(inputs, train=TableWithHoles(inputs.train))
     runner = TaskRunner(config, inputs)
     if holes and config.is_online:
-        sample = runner.task.generator.sample
-
-        def sample_with_holes(*arguments, **options):
-            sampled = sample(*arguments, **options)
-            return sampled._replace(examples=[with_holes(example) for example in sampled.examples])
-
-        runner.task.generator.sample = sample_with_holes
+        as_examples = runner.task.generator._as_examples
+        runner.task.generator._as_examples = lambda *arguments: list(map(with_holes, as_examples(*arguments)))
 
     runner.step(1)
     for name, role in runner.trained_roles.items():

@@ -93,13 +93,13 @@ def test_a_run_equals_plain_ppo_on_its_own_rollouts(run, zoo, against, passes):
     ],
 )
 def test_no_pass_runs_whose_result_is_known(run, monkeypatch, overrides, passes):
-    forward, seen = Role.forward, set()
+    forward, seen = Role.forward_own, set()
 
     def noted(role, *arguments):
         seen.add("critic" if role.purpose == "value" else "actor" if role.optimizer else "reference")
         return forward(role, *arguments)
 
-    monkeypatch.setattr(Role, "forward", noted)
+    monkeypatch.setattr(Role, "forward_own", noted)
     last = run(f"trainer.total_steps=2 data.val_files=null {overrides}")[0][-1]
     assert seen == passes
     assert (1e-7 < last["training/rollout_kl"] < 0.01) == ("bfloat16" in overrides)

@@ -19,8 +19,8 @@ KEY = "algorithm.rollout_correction"
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """A function from settings to the metrics of one step, and the number of its forward passes without backward."""
-    forward, passes = Role.forward, []
-    monkeypatch.setattr(Role, "forward", lambda *arguments: passes.append(1) or forward(*arguments))
+    forward, passes = Role.forward_own, []
+    monkeypatch.setattr(Role, "forward_own", lambda *arguments: passes.append(1) or forward(*arguments))
     common = "trainer.total_steps=1 data.val_files=null algorithm.adv_estimator=rloo algorithm.kl_ctrl.kl_coef=0"
 
     def one_step(overrides, folder="run"):

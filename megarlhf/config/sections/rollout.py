@@ -64,6 +64,20 @@ class RolloutConfig(Section):
         1.0, "Sample from the likeliest tokens that hold this probability mass; 1 turns it off.", above=0, most=1
     )
     stop: Any = setting(None, "Strings or token ids that end a response besides EOS, such as `'[\"</answer>\"]'`.")
+    tokens_per_step: int | None = setting(
+        None,
+        "Partial rollouts: the most tokens sampled for a response in one step. It then goes on in the next.",
+        least=1,
+        used_by=[Part.PPO_LOSS],
+        training_only=True,
+    )
+    max_staleness: int | None = setting(
+        None,
+        "A group that was begun so many steps ago is sampled to its end, whatever `tokens_per_step` is.",
+        least=0,
+        used_by=[Part.PPO_LOSS],
+        training_only=True,
+    )
     gpu_memory_utilization: float = setting(0.6, "Share of free memory that the KV cache may take.", above=0, below=1)
     max_num_seqs: int = setting(1024, "Most sequences that one dp rank of the rollout decodes at once.", least=1)
     tools: str | None = setting(None, "`file.py`, whose typed and documented functions the model may call as tools.")
@@ -130,6 +144,11 @@ class RolloutConfig(Section):
                 "rollout.env cannot reward logged responses, which algorithm.offline.reward=manager scores. Train with "
                 "task=ppo, or leave rollout.env out."
             )
+        if self.tokens_per_step and config.actor.moe.replay_routing:
+            raise UserError(
+                "actor.moe.replay_routing needs each response from one set of weights, and rollout.tokens_per_step "
+                "spreads it over several. Leave one out."
+            )
         if self.has_episodes and not config.data.apply_chat_template:
             raise UserError(
                 "rollout.tools and rollout.env need the chat template, which writes what lies between an episode's "
@@ -144,6 +163,8 @@ class RolloutConfig(Section):
         elif not samples_in_training and not self.val_kwargs.temperature:
             for name in ("top_k", "top_p"):
                 yield Unused(f"rollout.{name}", "only validation samples, and it is greedy", warn_only=True)
+        if not self.tokens_per_step:
+            yield Unused("rollout.max_staleness", "rollout.tokens_per_step is null, so every step finishes its groups")
         if not config.runs_episodes:
             for name in _EPISODE_SETTINGS:
                 yield Unused(f"rollout.{name}", "no episodes run, which takes rollout.tools or rollout.env")

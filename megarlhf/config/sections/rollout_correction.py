@@ -99,8 +99,13 @@ class RolloutCorrectionConfig(Section):
         """Whether importance weights scale the loss. In bypass mode, PPO's ratio to the sampler is already one."""
         return self.rollout_is is not None and not (self.bypass_mode and self.loss_type == "ppo_clip")
 
+    @property
+    def weighs_by_sampler(self) -> bool:
+        """Whether the loss has the ratio to the sampler in it: as importance weights, or as PPO's own ratio."""
+        return self.rollout_is is not None or (self.bypass_mode and self.loss_type == "ppo_clip")
+
     def unused(self, config: "Config", key: str) -> Iterator[Unused]:
-        if self.rollout_is is None:
+        if self.rollout_is is None and not config.rollout.tokens_per_step:
             yield Unused(f"{key}.rollout_is_threshold", f"{key}.rollout_is is null")
         in_effect = config.algorithm.correction
         if in_effect.rollout_is is None:

@@ -34,6 +34,9 @@ class TrainerConfig(Section):
         above=0,
         training_only=True,
     )
+    async_save: bool = setting(
+        True, "Copy a checkpoint to host memory, and write it while training goes on.", training_only=True
+    )
     keep_checkpoints: int | None = setting(
         2, "How many of the newest checkpoints are kept; null is all.", least=1, training_only=True
     )

@@ -17,12 +17,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megarlhf.models.kernels import fused
 from megarlhf.models.layers.attention_options import PLAIN_ATTENTION, AttentionOptions
-from megarlhf.models.layers.segments import Segment, last_tokens, with_spans
+from megarlhf.models.layers.segments import Segment, indices_of, last_tokens, with_spans
 from megarlhf.parallel.device import to_device
 
 
@@ -81,11 +82,11 @@ class PrefixCall:
     sequences: Sequences
 
     @classmethod
-    def of(cls, queries_by_prefix: Mapping[range, list[int]], device: torch.device) -> "PrefixCall":
-        """Describe the call from each range of keys, and the indices of the tokens that attend to it."""
-        query_index = [index for queries in queries_by_prefix.values() for index in queries]
-        key_index = [index for prefix in queries_by_prefix for index in prefix]
-        query_lengths = [len(queries) for queries in queries_by_prefix.values()]
+    def of(cls, queries_by_prefix: Mapping[range, list[range]], device: torch.device) -> "PrefixCall":
+        """Describe the call from each range of keys, and the spans of the tokens that attend to it."""
+        query_index = indices_of(span for queries in queries_by_prefix.values() for span in queries)
+        key_index = indices_of(queries_by_prefix)
+        query_lengths = [sum(map(len, queries)) for queries in queries_by_prefix.values()]
         key_lengths = [len(prefix) for prefix in queries_by_prefix]
         return cls(
             to_device(query_index, torch.long, device),
@@ -113,30 +114,29 @@ class VarlenAttention:
 
     def _plan_window(self, segments: Sequence[Segment], device: torch.device, window: int) -> None:
         keys_by_segment = [
-            [index for keys in (*last_tokens(segment.context, window - 1), span) for index in keys]
-            for segment, span in with_spans(segments)
+            indices_of([*last_tokens(segment.context, window - 1), span]) for segment, span in with_spans(segments)
         ]
         query_lengths = [segment.length for segment in segments]
         key_lengths = list(map(len, keys_by_segment))
         self.causal = Sequences.of(query_lengths, key_lengths, causal=True, device=device, window=window)
-        self.causal_key_index = to_device([index for keys in keys_by_segment for index in keys], torch.long, device)
+        self.causal_key_index = to_device(np.concatenate(keys_by_segment), torch.long, device)
 
     def _plan_cascade(self, segments: Sequence[Segment], device: torch.device) -> None:
         causal_spans: list[range] = []
-        queries_by_prompt: dict[range, list[int]] = defaultdict(list)
-        queries_by_shared_start: dict[range, list[int]] = defaultdict(list)
-        queries_by_trunk: dict[range, list[int]] = defaultdict(list)
+        queries_by_prompt: dict[range, list[range]] = defaultdict(list)
+        queries_by_shared_start: dict[range, list[range]] = defaultdict(list)
+        queries_by_trunk: dict[range, list[range]] = defaultdict(list)
         for segment, span in with_spans(segments):
             if causal_spans and segment.prefix == causal_spans[-1]:  # a prompt and its first response are one sequence
                 causal_spans[-1] = range(segment.prefix.start, span.stop)
             else:
                 causal_spans.append(span)
                 if segment.prefix:
-                    queries_by_prompt[segment.prefix] += span
+                    queries_by_prompt[segment.prefix].append(span)
             if segment.shared_length:
-                queries_by_shared_start[range(segment.shared_length)] += span
+                queries_by_shared_start[range(segment.shared_length)].append(span)
             if segment.trunk:
-                queries_by_trunk[segment.trunk] += span
+                queries_by_trunk[segment.trunk].append(span)
         lengths = [len(span) for span in causal_spans]
         self.causal = Sequences.of(lengths, lengths, causal=True, device=device)
         self.prefix_calls = [

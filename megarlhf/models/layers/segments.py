@@ -12,8 +12,10 @@ system prompt, it holds those once too, at its start. Each of these parts is a s
     14-15     response B1           that, and prompt B          Segment(2, range(12, 14), shared_length=4)
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Segment(NamedTuple):
@@ -56,3 +58,8 @@ def with_spans(segments: Sequence[Segment]) -> Iterator[tuple[Segment, range]]:
     for segment in segments:
         yield segment, range(start, start + segment.length)
         start += segment.length
+
+
+def indices_of(spans: Iterable[range]) -> np.ndarray:
+    """Return the indices in some spans, one span after the other."""
+    return np.concatenate([np.zeros(0, np.int64), *(np.arange(span.start, span.stop) for span in spans)])

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from megarlhf.algorithms.kl import forward_kl
 from megarlhf.config.schema import Config
+from megarlhf.config.tasks import Part
 from megarlhf.data.group import Group
 from megarlhf.engine.base_role import Head
 from megarlhf.engine.roles import Actor
-from megarlhf.monitoring.speed import timed
+from megarlhf.parallel.world import world
 from megarlhf.tasks.batch import Batch, Metrics
-from megarlhf.tasks.parts.pending import Pending, start_on_role
+from megarlhf.tasks.parts.critic import CriticUpdate
+from megarlhf.tasks.parts.pending import Pending, start_forward
 from megarlhf.tasks.parts.role_trainer import Objective, RoleTrainer
 from megarlhf.tasks.parts.rollout_corrector import RolloutCorrector
 
@@ -61,28 +63,30 @@ class ActorTrainer:
 
         The sampler runs the actor's own weights, so its log-probs usually serve, and there is no forward pass.
         """
-        recomputes = self._recomputes_old_log_probs(batch)
 
         def finish(recomputed: Tensor | None) -> OldPolicy:
-            assert batch.rollout_log_probs is not None
-            if recomputed is None:
+            if recomputed is not None:
+                batch.metrics.update(_rollout_mismatch(batch, recomputed))
+                return OldPolicy(recomputed, self._present_versions(batch))
+            if self.corrector.is_bypass:
                 return OldPolicy(batch.rollout_log_probs, batch.stored_policy_versions())
-            batch.metrics.update(_rollout_mismatch(batch.rollout_log_probs, recomputed))
-            return OldPolicy(recomputed, self._present_versions(batch))
+            return OldPolicy(batch.rollout_log_probs, self._present_versions(batch))
 
-        pending = start_on_role(
-            self.role, "old_log_prob", batch.metrics, lambda: self.log_probs(batch.groups) if recomputes else None
-        )
-        return pending.then(finish)
+        recomputes = self._recomputes_old_log_probs(batch)
+        return start_forward(self.role, self.head(), "old_log_prob", batch, recomputes).then(finish)
 
     def _recomputes_old_log_probs(self, batch: Batch) -> bool:
         """Return whether the sampler's log-probs will not do, so that a forward pass must compute them again."""
         if self._trainer.waits_at(batch.step):
             return True  # no update will measure how far the sampler is from the trainer
-        if self.role.dtype == torch.float32 or self.corrector.is_bypass:
+        has_stale_tokens = batch.is_stale is not None
+        if self.corrector.is_bypass or (self.role.dtype == torch.float32 and not has_stale_tokens):
             return False
-        # In bfloat16 the sampler and the trainer round differently, which would show in PPO's ratio. The first
-        # optimizer step sets that to 1, so only later ones need this pass. Without it the rounding stays in KL.
+        if has_stale_tokens and self._config.has(Part.TEACHER):
+            return True  # a token's advantage compares the teacher with the student as it is now
+        # In bfloat16 the sampler and the trainer round differently, and older weights have sampled any stale tokens.
+        # Either would show in PPO's ratio. The first optimizer step sets that to 1, so only later ones need this pass.
+        # Without it the difference stays in KL.
         return not self._trainer.takes_one_optimizer_step(batch) or self.corrector.normalises_over_batch
 
     def old_policy_of_logged(self, batch: Batch, kl_in_reward: bool) -> OldPolicy:
@@ -91,41 +95,43 @@ class ActorTrainer:
         There is no forward pass if the actor still equals the reference. Nor is there one if its update is one
         optimizer step, which computes the same log-probs, unless `kl_in_reward` needs them before the update.
         """
-        if self._trainer.takes_one_optimizer_step(batch) and not kl_in_reward:
-            log_probs = batch.ref_log_probs if self.equals_reference else None
-        else:
-            with timed(batch.metrics, "old_log_prob"):
-                log_probs = batch.ref_log_probs if self.equals_reference else self.log_probs(batch.groups)
-        return OldPolicy(log_probs, self._present_versions(batch))
+        log_probs = None
+        if kl_in_reward or not self._trainer.takes_one_optimizer_step(batch):
+            log_probs = start_forward(self.role, self.head(), "old_log_prob", batch, not self.equals_reference).wait()
+        return OldPolicy(batch.ref_log_probs if self.equals_reference else log_probs, self._present_versions(batch))
 
     def _present_versions(self, batch: Batch) -> Tensor:
-        return torch.full([batch.ragged.num_tokens], self.version)
+        return torch.full([batch.share.ragged.num_tokens], self.version, dtype=torch.int32)
 
     def is_on_policy(self, mini_batch: Batch) -> Tensor:
         """Return, for each token, whether its old log-prob is of the weights that the actor has right now."""
         assert mini_batch.old_policy_versions is not None
         return (mini_batch.old_policy_versions == self.version) | self.role.progress.untrained
 
-    def update(self, batch: Batch, objective: Objective) -> None:
-        """Take an optimizer step on each mini-batch of each epoch."""
+    def update(self, batch: Batch, objective: Objective, beside: CriticUpdate | None = None) -> None:
+        """Take an optimizer step on each mini-batch of each epoch. A critic on other ranks trains at the same time."""
         # Unless the old log-probs were recomputed, the update's forward pass is the first to check the sampler's.
         checks_sampler = batch.is_sampled and not self._recomputes_old_log_probs(batch)
         self.corrector.start_batch(batch)
-        trainer_log_probs = self._trainer.start_update(batch, objective, keep_outputs=checks_sampler).wait()
+        start = self._trainer.prepare_update(batch, objective, keep_outputs=checks_sampler)
+        pending_critic = beside.start() if beside else Pending.ready(None)
+        trainer_log_probs = start().wait()
+        pending_critic.wait()
         self.corrector.finish_batch(batch.metrics)
         if trainer_log_probs is not None:
-            assert batch.rollout_log_probs is not None
-            batch.metrics.update(_rollout_mismatch(batch.rollout_log_probs, trainer_log_probs))
+            batch.metrics.update(_rollout_mismatch(batch, trainer_log_probs))
 
 
-def _rollout_mismatch(sampler_log_probs: Tensor, trainer_log_probs: Tensor) -> Metrics:
-    """Return how far the sampler's log-probs are from the trainer's, over the tokens for which the trainer has one."""
-    is_known = ~trainer_log_probs.isnan()
-    sampler_log_probs = sampler_log_probs[is_known]
-    trainer_log_probs = trainer_log_probs[is_known]
-    gaps = (trainer_log_probs.exp() - sampler_log_probs.exp()).abs()
+def _rollout_mismatch(batch: Batch, trainer_log_probs: Tensor) -> Metrics:
+    """Return how far the sampler's log-probs are from the trainer's, where both have one from the same weights."""
+    assert batch.rollout_log_probs is not None
+    is_left_out = trainer_log_probs.isnan() if batch.is_stale is None else trainer_log_probs.isnan() | batch.is_stale
+    gaps = (trainer_log_probs.exp() - batch.rollout_log_probs.exp()).abs().masked_fill(is_left_out, 0)
+    kl = forward_kl(trainer_log_probs - batch.rollout_log_probs).masked_fill(is_left_out, 0)
+    num_compared = batch.share.sum(~is_left_out) or torch.nan
+    largest_gap = max(world().all_gather(float(gaps.max()) if len(gaps) else 0.0))
     return {
-        "training/rollout_probs_diff_mean": float(gaps.mean()),
-        "training/rollout_probs_diff_max": float(gaps.max()) if len(gaps) else torch.nan,
-        "training/rollout_kl": float(forward_kl(trainer_log_probs - sampler_log_probs).mean()),
+        "training/rollout_probs_diff_mean": batch.share.sum(gaps) / num_compared,
+        "training/rollout_probs_diff_max": largest_gap if num_compared > 0 else torch.nan,
+        "training/rollout_kl": batch.share.sum(kl) / num_compared,
     }

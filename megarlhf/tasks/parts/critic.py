@@ -1,31 +1,27 @@
 """The critic as a task sees it: its values, its update, and its loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from megarlhf.algorithms.losses import clipped_value_loss, token_weights
+from megarlhf.algorithms.losses import clipped_value_loss
 from megarlhf.algorithms.returns import lambda_returns
 from megarlhf.config.schema import Config
 from megarlhf.engine.base_role import MicroBatchLoss
 from megarlhf.engine.roles import Critic
 from megarlhf.parallel.device import to_device
 from megarlhf.tasks.batch import Batch
-from megarlhf.tasks.parts.pending import Pending, start_on_role
+from megarlhf.tasks.parts.pending import Pending, start_forward
 from megarlhf.tasks.parts.role_trainer import RoleTrainer
 
 
 @dataclass(frozen=True)
 class CriticUpdate:
-    """An update of the critic, which may still be running on the critic's ranks."""
+    """An update of the critic. It is done, or else ready to run on the critic's ranks, beside the actor's."""
 
     values_before: Tensor | None  # each trained token's value before the update; None if the run has no critic
-    _pending: Pending[Tensor | None]
-
-    def wait(self) -> None:
-        """Wait until the update is done, and log its metrics."""
-        self._pending.wait()
+    start: Callable[[], Pending[Tensor | None]] = lambda: Pending.ready(None)  # starts what is left of it
 
 
 class ValueLoss:
@@ -39,10 +35,10 @@ class ValueLoss:
 
     def for_mini_batch(self, mini_batch: Batch) -> MicroBatchLoss:
         """Return the loss of a micro-batch. That holds whole responses, so it can work out their returns by itself."""
-        weights = token_weights(mini_batch.ragged, self._settings.loss_agg_mode, self._scale_factor)
-        weights = to_device(weights, torch.float32)
-        tokens_left = to_device(mini_batch.ragged.tokens_left())
+        weights = mini_batch.token_weights(self._settings.loss_agg_mode, self._scale_factor)
+        tokens_left = mini_batch.share.ragged.moved(to_device).tokens_left()
         max_length = mini_batch.ragged.max_length
+        num_tokens = mini_batch.ragged.num_tokens
 
         def loss(outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             assert mini_batch.token_rewards is not None
@@ -54,7 +50,7 @@ class ValueLoss:
             )
             losses, is_clipped = clipped_value_loss(values, old_values, returns, self._settings.cliprange_value)
             total = losses @ weights[index]
-            return total, {"vf_loss": total, "vf_clipfrac": is_clipped.sum() / len(weights)}
+            return total, {"vf_loss": total, "vf_clipfrac": is_clipped.sum() / num_tokens}
 
         return loss
 
@@ -76,24 +72,19 @@ class CriticTrainer:
     def start_values(self, batch: Batch) -> Pending[Tensor | None]:
         """Start on the value of each trained token. The result is None if the update will compute the values."""
         left_to_update = self._shares_ranks_with_actor and self._trainer.takes_one_optimizer_step(batch)
+        return start_forward(self._role, self._role.head(), "values", batch, is_needed=not left_to_update)
 
-        def compute_values() -> Tensor | None:
-            return None if left_to_update else self._role.forward(batch.groups, self._role.head()).double()
-
-        return start_on_role(self._role, "values", batch.metrics, compute_values)
-
-    def start_update(self, batch: Batch, pending_values: Pending[Tensor | None]) -> CriticUpdate:
-        """Train the critic towards the returns of `batch.token_rewards`, given what `start_values` returned.
+    def prepare_update(self, batch: Batch, pending_values: Pending[Tensor | None]) -> CriticUpdate:
+        """Prepare to train the critic towards the returns of `batch.token_rewards`, given `start_values`' result.
 
         If it shares ranks with the actor, the update is done when this returns.
         """
         values = pending_values.wait()
-        update = self._trainer.start_update(replace(batch, values=values), self._loss, keep_outputs=values is None)
-        if self._shares_ranks_with_actor:
-            values_from_update = update.wait()
-            if values is None:
-                values = values_from_update
-        return CriticUpdate(values, update)
+        start = self._trainer.prepare_update(replace(batch, values=values), self._loss, keep_outputs=values is None)
+        if not self._shares_ranks_with_actor:
+            return CriticUpdate(values, start)
+        values_from_update = start().wait()
+        return CriticUpdate(values_from_update if values is None else values)
 
 
 class NoCritic:
@@ -103,6 +94,6 @@ class NoCritic:
         """Return no values."""
         return Pending.ready(None)
 
-    def start_update(self, batch: Batch, pending_values: Pending[Tensor | None]) -> CriticUpdate:
+    def prepare_update(self, batch: Batch, pending_values: Pending[Tensor | None]) -> CriticUpdate:
         """Return an update that does nothing."""
-        return CriticUpdate(None, Pending.ready(None))
+        return CriticUpdate(None)

@@ -18,6 +18,7 @@ from megarlhf.errors import SharedError
 from megarlhf.rewards.scoring import OWN_EXTRAS, ScoredBatch
 from megarlhf.tasks.batch import Batch, Metrics
 from megarlhf.tasks.parts.generator import Generator
+from megarlhf.tasks.parts.partial_rollouts import PartialRollouts, staleness_of
 from megarlhf.tasks.parts.rewards import RolloutRewards
 
 _FEWEST_BATCHES_WITHOUT_LIMIT = 10  # that `max_num_gen_batches=0` lets a step sample, however small the data is
@@ -45,8 +46,15 @@ class GroupFilter:
     """Samples in rounds, until `data.train_batch_size` groups differ in `algorithm.filter_groups.metric`."""
 
     def __init__(
-        self, generator: Generator, rewards: RolloutRewards, train: ExampleTable, batches: Batches, config: Config
+        self,
+        generator: Generator,
+        partial_rollouts: PartialRollouts,
+        rewards: RolloutRewards,
+        train: ExampleTable,
+        batches: Batches,
+        config: Config,
     ) -> None:
+        self._partial_rollouts = partial_rollouts
         self._generator = generator
         self._rewards = rewards
         self._train = train
@@ -62,13 +70,16 @@ class GroupFilter:
 
         If the rounds or the data run out, the first of the equal groups fill the batch. The metrics of sampling and
         scoring cover all rounds: those of the kept groups alone would hardly move as the policy improves.
+
+        A group that a partial rollout leaves unfinished keeps its place in the batch. And one that comes from an
+        earlier step is never dropped for lack of a place.
         """
         differing: list[_ScoredGroup] = []
         equal: list[_ScoredGroup] = []  # no more than could fill the batch
         rounds = []
         num_sampled = 0
         for batch in self._sample_rounds(first_round):
-            scored = self._rewards.score(batch)
+            scored = self._rewards.score(batch) if batch.examples else ScoredBatch(torch.zeros(0), {})
             rounds.append(_metrics_of_round(batch, scored))
             groups = zip(batch.dataset_rows, batch.examples, scored.scores.split(batch.ragged.group_sizes), strict=True)
             for (row, example, scores), values in zip(groups, self._values_by_group(batch, scored), strict=True):
@@ -78,36 +89,44 @@ class GroupFilter:
                     differing.append(group)
                 elif len(equal) < self._batch_size:
                     equal.append(group)
-            if len(differing) >= self._batch_size:
+            num_free_places = max(self._batch_size - len(differing) - len(self._partial_rollouts.unfinished), 0)
+            if not num_free_places:
                 break
 
-        kept_differing = differing[: self._batch_size]
-        kept_equal = equal[: self._batch_size - len(kept_differing)]
-        kept = _batch_of(sorted(kept_differing + kept_equal, key=lambda group: group.number), first_round)
+        surplus = differing[self._batch_size :]
+        kept_differing = differing[: self._batch_size] + [group for group in surplus if staleness_of(group.example)]
+        kept_equal = equal[:num_free_places]
+        kept = self._batch_of(sorted(kept_differing + kept_equal, key=lambda group: group.number), first_round)
         kept.metrics.update(_merge_metrics(rounds))
-        counts = {
+        counts: Metrics = {
             "num_gen_batches": len(rounds),
             "sampled": num_sampled,
             "dropped_equal": num_sampled - len(differing) - len(kept_equal),
             "dropped_surplus": len(differing) - len(kept_differing),
             "kept_equal": len(kept_equal),
             "out_of_rounds": int(bool(kept_equal) and len(rounds) == self._max_rounds),
-            "kept_score": float(torch.cat(kept.scores_by_group()).mean()),
         }
+        if kept.examples:
+            counts["kept_score"] = float(torch.cat(kept.scores_by_group()).mean())
         kept.metrics.update({f"filter_groups/{name}": value for name, value in counts.items()})
         return kept
 
     def _sample_rounds(self, first_round: Batch) -> Iterator[Batch]:
         """Yield the first round, and then sample another for as long as the caller asks and the limits allow."""
         yield first_round
-        num_sampled = len(first_round.examples)
         for _ in range(self._max_rounds - 1):
             rows = self._batches.take_another_round(first_round.step)
             if not rows:
                 return
             prompts = Batch([self._train[row] for row in rows], first_round.step, rows)
-            yield self._generator.generate(prompts, first_prompt=num_sampled)
-            num_sampled += len(rows)
+            yield self._generator.generate(prompts, is_first_round=False)
+
+    def _batch_of(self, groups: list[_ScoredGroup], first_round: Batch) -> Batch:
+        """Return the step's batch of these groups, as if they had been sampled together and then scored."""
+        batch = first_round.with_examples([group.example for group in groups])
+        batch.dataset_rows = [group.dataset_row for group in groups]
+        batch.scores = torch.cat([group.scores for group in groups]) if groups else None
+        return self._generator.as_sampled(batch)
 
     def _values_by_group(self, batch: Batch, scored: ScoredBatch) -> list[Tensor]:
         """Return each group's values of the metric. A response that has none, as after a timeout, is left out."""
@@ -136,16 +155,6 @@ class NoGroupFilter:
         return first_round
 
 
-def _batch_of(groups: list[_ScoredGroup], first_round: Batch) -> Batch:
-    """Return the step's batch of these groups, as if they had been sampled together and then scored."""
-    batch = first_round.with_examples([group.example for group in groups])
-    batch.dataset_rows = [group.dataset_row for group in groups]
-    batch.is_sampled = True
-    batch.rollout_log_probs = batch.stored_log_probs()
-    batch.scores = torch.cat([group.scores for group in groups])
-    return batch
-
-
 def _metrics_of_round(batch: Batch, scored: ScoredBatch) -> _RoundMetrics:
     """Return a scored round's metrics, with what is needed to weigh them against another round's."""
     extra_counts = {tag: len(values) for tag, values in scored.extras.items()}
@@ -164,7 +173,7 @@ def _merge_metrics(rounds: list[_RoundMetrics]) -> Metrics:
         values = [logged.metrics[tag] for logged in having]
         if tag in having[0].extra_counts or tag.endswith("/mean") or tag in _MEANS_OF_OTHER_NAMES:
             counts = [logged.extra_counts.get(tag, logged.num_responses) for logged in having]
-            merged[tag] = fmean(values, weights=counts)
+            merged[tag] = fmean(values, weights=counts if any(counts) else None)
         elif tag.endswith("/min"):
             merged[tag] = min(values)
         elif tag.endswith("/max"):

@@ -31,7 +31,7 @@ class KLPenalty:
             return torch.zeros_like(batch.old_log_probs)
         assert batch.ref_log_probs is not None
         kl = estimate_kl(batch.old_log_probs, batch.ref_log_probs, self._estimator)
-        batch.metrics["actor/reward_kl_penalty"] = float(kl.mean())
+        batch.metrics["actor/reward_kl_penalty"] = batch.share.mean(kl)
         batch.metrics["actor/reward_kl_penalty_coeff"] = self.coef
         return kl
 
@@ -40,7 +40,7 @@ class KLPenalty:
         # While only the critic learns, KL is 0 whatever the coefficient, and the controller would keep lowering it.
         is_warming_up = self._has_critic_warmup and self._actor.version == 0
         if self._is_on and not is_warming_up:
-            self._controller.update(float(kl.mean()), num_responses=len(batch.ragged.lengths))
+            self._controller.update(batch.share.mean(kl), num_responses=len(batch.ragged.lengths))
 
 
 class OfflineKLPenalty:

@@ -5,11 +5,14 @@ from contextlib import nullcontext
 from functools import cache
 from typing import Generic, TypeVar
 
-from megarlhf.engine.base_role import Role
+import torch
+from torch import Tensor
+
+from megarlhf.engine.base_role import Head, Role
 from megarlhf.monitoring.speed import timed
 from megarlhf.parallel.activity import activity
 from megarlhf.parallel.world import world
-from megarlhf.tasks.batch import Metrics
+from megarlhf.tasks.batch import Batch, Metrics
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -58,3 +61,21 @@ def start_on_role(role: Role, phase: str, metrics: Metrics, work: Callable[[], T
         return result
 
     return Pending(finish)
+
+
+def start_forward(role: Role, head: Head, phase: str, batch: Batch, is_needed: bool = True) -> Pending[Tensor | None]:
+    """Start a role's forward pass over a batch, if it `is_needed`. The result is a per-token field of the batch."""
+    reported: list[Tensor] = []  # it stays on each of the role's ranks, where the work's result would be broadcast
+
+    def work() -> None:
+        if is_needed:
+            reported.append(role.forward_own(batch.groups, head).values)
+
+    def collect(_: None) -> Tensor | None:
+        if not is_needed:
+            return None
+        return batch.collect(
+            reported.pop() if reported else torch.zeros(0), role.computing_ranks(batch.groups).of_outputs
+        )
+
+    return start_on_role(role, phase, batch.metrics, work).then(collect)

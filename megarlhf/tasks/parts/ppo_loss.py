@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megarlhf.algorithms.custom_loss import get_policy_loss
 from megarlhf.algorithms.kl import estimate_kl, forward_kl
-from megarlhf.algorithms.losses import token_weights, weights_after_rejection, with_known_value
+from megarlhf.algorithms.losses import weights_after_rejection, with_known_value
 from megarlhf.algorithms.policy_losses import PolicyLoss, PolicyLossInputs
 from megarlhf.algorithms.response_spans import ResponseSpans
 from megarlhf.algorithms.rollout_correction import Correction, truncated_weights
@@ -105,8 +105,9 @@ class _LossTerms:
         assert mini_batch.advantages is not None
         settings = config.actor
         ragged = mini_batch.ragged
-        self.spans = ResponseSpans.of(ragged, to_device)
+        self.spans = ResponseSpans.of(mini_batch.share.ragged, to_device)
         self._advantages = mini_batch.advantages
+        self._num_tokens = ragged.num_tokens
         self._num_responses = len(ragged.lengths)
         self._policy_loss = policy_loss
         self._settings = settings
@@ -114,7 +115,7 @@ class _LossTerms:
         self._mode = settings.loss_agg_mode
         self._policy_mode = spec_of_policy_loss(settings.policy_loss_in_effect(config)).loss_agg_mode or self._mode
         self._weights_by_mode = {
-            mode: to_device(token_weights(ragged, mode, settings.scale_factor(config)), torch.float32)
+            mode: mini_batch.token_weights(mode, settings.scale_factor(config))
             for mode in dict.fromkeys([self._mode, self._policy_mode])
         }
         # In bypass mode the mask follows the current policy, and a token that has drifted must still be pulled back.
@@ -154,7 +155,7 @@ class _LossTerms:
 
     def share_of_mean(self, per_token: Tensor) -> Tensor:
         """Return what a micro-batch's values add to their mean over the mini-batch's trained tokens."""
-        return per_token.sum() / len(self._advantages)
+        return per_token.sum() / self._num_tokens
 
     def _correction_metrics(self, correction: Correction, spans: ResponseSpans) -> dict[str, Tensor]:
         """Return a micro-batch's share of each of a correction's metrics."""

@@ -73,21 +73,28 @@ class _RankingLoss:
 
         is_response = torch.arange(self._max_group_size) < self._group_sizes[:, None]
         cell_of_response = is_response.flatten().nonzero()[:, 0]
-        outputs_per_response = [role.packer.count_outputs(response) for response in responses_of(mini_batch.groups)]
-        self._cell_of_output = cell_of_response.repeat_interleave(torch.tensor(outputs_per_response))
-        self._scored_beforehand = self._score_split_groups(mini_batch, role, head)
+        share = mini_batch.share
+        self._cell_of_output = share.ragged.to_tokens(share.of_responses(cell_of_response))
+        self._scored_beforehand = torch.zeros(is_response.numel(), device=world().device)
+        if split_groups := [number for number, group in enumerate(mini_batch.groups) if role.packer.splits(group)]:
+            scores = self._score_groups(split_groups, mini_batch, role, head)
+            self._scored_beforehand[to_device(cell_of_response)] = to_device(scores, torch.float32)
 
-    def _score_split_groups(self, mini_batch: Batch, role: Role, head: Head) -> Tensor:
-        """Return the flat table of scores, filled for the groups that exceed a micro-batch, and zero elsewhere."""
-        groups = mini_batch.groups
-        table = torch.zeros(len(groups) * self._max_group_size, device=world().device)
-        split_groups = [number for number, group in enumerate(groups) if role.packer.splits(group)]
-        if split_groups:
-            group_of_output = self._cell_of_output // self._max_group_size
-            index = torch.isin(group_of_output, torch.tensor(split_groups)).nonzero()[:, 0]
-            outputs = to_device(role.forward([groups[number] for number in split_groups], head))
-            table.index_add_(0, to_device(self._cell_of_output[index]), self._score_terms(outputs, to_device(index)))
-        return table
+    def _score_groups(self, numbers: list[int], mini_batch: Batch, role: Role, head: Head) -> Tensor:
+        """Return a score for each response of the mini-batch: by a forward pass in these groups, and else zero."""
+        groups = [mini_batch.groups[number] for number in numbers]
+        counts = [role.packer.count_outputs(response) for response in responses_of(groups)]
+        scored = mini_batch.ragged.responses_of(numbers)
+        by_response = dict(zip(scored.tolist(), role.forward(groups, head).split(counts), strict=True))
+
+        share = mini_batch.share
+        own_outputs = [by_response[number] for number in share.responses.tolist() if number in by_response]
+        index = share.ragged.to_tokens(torch.isin(share.responses, scored)).nonzero()[:, 0]
+        terms = torch.zeros(share.ragged.num_tokens, dtype=torch.float64)
+        terms[index] = (
+            self._score_terms(to_device(torch.cat([torch.zeros(0), *own_outputs])), to_device(index)).cpu().double()
+        )
+        return share.gather_responses(share.ragged.sum_by_response(terms))
 
     def __call__(self, outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a micro-batch's loss, and its share of the mini-batch's metrics."""

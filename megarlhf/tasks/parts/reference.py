@@ -9,7 +9,7 @@ from megarlhf.data.group import Group
 from megarlhf.engine.roles import Actor
 from megarlhf.tasks.batch import Batch
 from megarlhf.tasks.parts.actor import ActorTrainer, OldPolicy
-from megarlhf.tasks.parts.pending import Pending, start_on_role
+from megarlhf.tasks.parts.pending import Pending, start_forward
 
 
 class Reference:
@@ -34,19 +34,15 @@ class Reference:
         While the actor still equals the reference there is no forward pass, and the result is the old policy's own.
         """
 
-        def compute() -> Tensor | None:
-            if self._actor.equals_reference:
-                return None
-            return self.log_probs(batch.groups, self._actor.temperature).double()
-
         def finish(computed: Tensor | None) -> Tensor | None:
             old_log_probs = old_policy.wait().log_probs
             assert old_log_probs is not None
             ref_log_probs = old_log_probs if computed is None else computed
-            batch.metrics["actor/ref_kl"] = float((old_log_probs - ref_log_probs).mean())
+            batch.metrics["actor/ref_kl"] = batch.share.mean(old_log_probs - ref_log_probs)
             return ref_log_probs
 
-        return start_on_role(self.role, "ref", batch.metrics, compute).then(finish)
+        head = self.role.head(self._actor.temperature)
+        return start_forward(self.role, head, "ref", batch, not self._actor.equals_reference).then(finish)
 
 
 class NoReference:

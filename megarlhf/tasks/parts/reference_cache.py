@@ -88,7 +88,7 @@ class CachedReference:
         tokens = [(group.prompt, [list(response) for response in group.responses]) for group in groups]
         key: list[Any] = [self._model_key, tokens]
         if any(response.num_trained < len(response) for response in responses):
-            key.append([response.only_trained(list(range(len(response)))) for response in responses])
+            key.append([response.only_trained(np.arange(len(response))).tolist() for response in responses])
         if any(response.branches for response in responses):
             key.append([response.branches for response in responses])
         return hashlib.sha256(json.dumps(key).encode()).hexdigest()

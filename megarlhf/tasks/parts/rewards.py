@@ -71,16 +71,17 @@ def token_rewards_of(batch: Batch, penalties: Tensor | None = None) -> Tensor:
     What an environment gave for a turn is part of the score, and lands on that turn's last token instead.
     """
     assert batch.scores is not None
+    share = batch.share
     if penalties is None:
-        penalties = torch.zeros(batch.ragged.num_tokens, dtype=torch.float64)
-    final_rewards = merge_equal_scores(batch.scores, batch.ragged)
+        penalties = torch.zeros(share.ragged.num_tokens, dtype=torch.float64)
+    final_rewards = share.of_responses(merge_equal_scores(batch.scores, batch.ragged))
     episodes = [episode for example in batch.examples for episode in example.episodes]
-    if episodes:
-        env_rewards = _env_rewards_by_token(episodes)
-        final_rewards = final_rewards - batch.ragged.sum_by_response(env_rewards)
+    if episodes and len(share.responses):
+        env_rewards = _env_rewards_by_token([episodes[number] for number in share.responses.tolist()])
+        final_rewards = final_rewards - share.ragged.sum_by_response(env_rewards)
         penalties = penalties - env_rewards
-    rewards = token_rewards(final_rewards, penalties, batch.ragged)
-    batch.metrics["critic/rewards/mean"] = float(rewards.sum()) / len(batch.scores)
+    rewards = token_rewards(final_rewards, penalties, share.ragged)
+    batch.metrics["critic/rewards/mean"] = share.sum(rewards) / len(batch.scores)
     return rewards
 
 

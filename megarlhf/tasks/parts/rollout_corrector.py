@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from megarlhf.algorithms.response_spans import ResponseSpans
-from megarlhf.algorithms.rollout_correction import Correction, correct, mean_weight_of, with_weight_spread
+from megarlhf.algorithms.rollout_correction import (
+    Correction,
+    correct,
+    importance_weights,
+    staleness_weights,
+    with_weight_spread,
+)
 from megarlhf.config.schema import Config
 from megarlhf.config.sections.rollout_correction import RolloutCorrectionConfig
 from megarlhf.config.tasks import Part
@@ -31,6 +37,8 @@ class RolloutCorrector:
 
     A token's weight and mask depend on its response alone, so each micro-batch works out its own. Only the mean that
     normalises the weights needs more: it is taken beforehand, over the batch or, in bypass mode, the mini-batch.
+
+    The stale tokens of partial rollouts get importance weights even if the settings ask for none.
     """
 
     def __init__(self, log_probs_of: Callable[[Sequence[Group]], Tensor], dtype: torch.dtype, config: Config) -> None:
@@ -61,21 +69,30 @@ class RolloutCorrector:
         """Return the corrector of a mini-batch's micro-batches. Normalising in bypass mode costs a forward pass."""
         settings = self._settings
         mean_weight = self._mean_weight_of_batch
+        is_stale = mini_batch.is_stale
+        has_samplers_weights = is_on_policy if is_stale is None else is_on_policy & ~is_stale
         if self._normalises and self.is_bypass:
-            mean_weight = self._mean_weight(mini_batch, self._log_probs_of(mini_batch.groups), is_on_policy.cpu())
+            trainer = mini_batch.share.of_tokens(self._log_probs_of(mini_batch.groups))
+            mean_weight = self._mean_weight(mini_batch, trainer, has_samplers_weights.cpu())
+        corrects = bool(settings.rollout_is or settings.rejects or self.is_bypass)
+        weighs_stale_tokens = is_stale is not None and not settings.weighs_by_sampler
 
         def corrector(
             index: Tensor, spans: ResponseSpans, log_probs: Tensor, old_log_probs: Tensor
         ) -> tuple[Tensor, Correction]:
-            if not (settings.rollout_is or settings.rejects or self.is_bypass):
+            if not (corrects or weighs_stale_tokens):
                 return old_log_probs, Correction()
             assert mini_batch.rollout_log_probs is not None
             trainer = log_probs.detach() if self.is_bypass else old_log_probs
-            sampler = self._without_rounding(mini_batch.rollout_log_probs[index], trainer, is_on_policy[index])
-            correction = correct(trainer - sampler, spans, settings, mean_weight)
+            sampler = self._without_rounding(mini_batch.rollout_log_probs[index], trainer, has_samplers_weights[index])
+            correction = correct(trainer - sampler, spans, settings, mean_weight) if corrects else Correction()
             if self._normalises:
                 factor = {"rollout_is_batch_norm_factor": torch.full_like(trainer, mean_weight)}
                 correction = replace(correction, token_metrics=correction.token_metrics | factor)
+            if weighs_stale_tokens:
+                assert is_stale is not None
+                stale = staleness_weights(trainer - sampler, is_stale[index], settings)
+                correction = replace(correction, weights=stale.weights, is_truncated=stale.is_truncated)
             return (sampler if self.is_bypass else old_log_probs), correction
 
         return corrector
@@ -90,12 +107,18 @@ class RolloutCorrector:
             log.warning("Rollout correction dropped every token of this step. Widen its thresholds.")
 
     def _mean_weight(self, batch: Batch, trainer: Tensor, is_on_policy: Tensor | None = None) -> float:
-        """Return the mean weight of a batch or a mini-batch, from the trainer's log-probs in host memory."""
+        """Return the mean weight of a batch's tokens or responses, or 1 if that is next to 0."""
         assert batch.rollout_log_probs is not None
         sampler = batch.rollout_log_probs.cpu().double()
         if is_on_policy is not None:
             sampler = self._without_rounding(sampler, trainer, is_on_policy)
-        return mean_weight_of(trainer - sampler, ResponseSpans.of(batch.ragged), self._settings)
+        share = batch.share
+        weights = importance_weights(trainer - sampler, ResponseSpans.of(share.ragged), self._settings)
+        if self._settings.rollout_is == "sequence":
+            mean = float(share.gather_responses(weights[share.ragged.starts]).mean())
+        else:
+            mean = share.mean(weights)
+        return mean if mean > 1e-8 else 1.0
 
     def _without_rounding(self, sampler: Tensor, trainer: Tensor, is_on_policy: Tensor) -> Tensor:
         """Return the sampler's log-probs, made exactly the trainer's where only fp32's rounding parts them.

@@ -1,12 +1,9 @@
 """The loss of supervised fine-tuning."""
 
-import torch
 from torch import Tensor
 
-from megarlhf.algorithms.losses import token_weights
 from megarlhf.config.schema import Config
 from megarlhf.engine.base_role import MicroBatchLoss
-from megarlhf.parallel.device import to_device
 from megarlhf.tasks.batch import Batch
 from megarlhf.tasks.parts.actor import ActorTrainer
 
@@ -21,7 +18,7 @@ class SFTLoss:
 
     def for_mini_batch(self, mini_batch: Batch) -> MicroBatchLoss:
         """Return a micro-batch's loss, from the actor's outputs for its tokens and their `index` in `mini_batch`."""
-        weights = to_device(token_weights(mini_batch.ragged, self._loss_agg_mode, self._scale_factor), torch.float32)
+        weights = mini_batch.token_weights(self._loss_agg_mode, self._scale_factor)
 
         def loss(outputs: Tensor, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             log_probs = outputs[:, 0]

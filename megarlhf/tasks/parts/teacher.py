@@ -10,7 +10,7 @@ from megarlhf.data.group import Group
 from megarlhf.engine.roles import Actor
 from megarlhf.tasks.batch import Batch
 from megarlhf.tasks.parts.actor import ActorTrainer, OldPolicy
-from megarlhf.tasks.parts.pending import Pending, start_on_role
+from megarlhf.tasks.parts.pending import Pending, start_forward
 
 
 class Teacher:
@@ -38,17 +38,15 @@ class Teacher:
         While the teacher equals the actor there is no forward pass, and the result is the old policy's own.
         """
 
-        def compute() -> Tensor | None:
-            return None if self.equals_actor else self.log_probs(batch.groups)
-
         def finish(computed: Tensor | None) -> Tensor:
             old_log_probs = old_policy.wait().log_probs
             assert old_log_probs is not None
             teacher_log_probs = old_log_probs if computed is None else computed
-            batch.metrics["actor/teacher_kl"] = float((old_log_probs - teacher_log_probs).mean())
+            batch.metrics["actor/teacher_kl"] = batch.share.mean(old_log_probs - teacher_log_probs)
             return teacher_log_probs
 
-        return start_on_role(self.role, "teacher", batch.metrics, compute).then(finish)
+        head = self.role.head(self._temperature)
+        return start_forward(self.role, head, "teacher", batch, not self.equals_actor).then(finish)
 
     def advantages(self, batch: Batch) -> Tensor:
         """Return each trained token's advantage, from `batch.old_log_probs` and `batch.teacher_log_probs`."""
@@ -56,5 +54,5 @@ class Teacher:
         advantages = distillation_advantages(batch.old_log_probs, batch.teacher_log_probs, self._settings)
         if self._settings.use_task_rewards:
             advantages = self._settings.coef * advantages
-        batch.metrics["actor/teacher_advantage_abs"] = float(advantages.abs().mean())
+        batch.metrics["actor/teacher_advantage_abs"] = batch.share.mean(advantages.abs())
         return advantages

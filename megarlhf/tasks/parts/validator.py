@@ -12,11 +12,11 @@ from megarlhf.config.schema import Config
 from megarlhf.config.sections.rollout import ValidationConfig
 from megarlhf.config.tasks import Part
 from megarlhf.data.examples import Example
-from megarlhf.data.group import Group, trained_lengths
+from megarlhf.data.group import Group, stored_log_probs, trained_lengths
 from megarlhf.engine.roles import RewardModel
 from megarlhf.monitoring import quality
 from megarlhf.rewards.scoring import Rewards
-from megarlhf.tasks.batch import Batch, Metrics
+from megarlhf.tasks.batch import Metrics
 from megarlhf.tasks.parts.actor import ActorTrainer
 from megarlhf.tasks.parts.generator import Generator
 from megarlhf.tasks.parts.reference import Reference
@@ -100,9 +100,9 @@ class PolicyValidator:
         """Return the mean log-ratio of the sampled tokens to the reference."""
         if self._actor.equals_reference:
             return 0.0
-        batch = Batch(sampled)
-        ref_log_probs = reference.log_probs(batch.groups, self._config.rollout.val_kwargs.temperature or 1.0)
-        return float((batch.stored_log_probs().float() - ref_log_probs).double().mean())
+        groups = [example.group for example in sampled]
+        ref_log_probs = reference.log_probs(groups, self._config.rollout.val_kwargs.temperature or 1.0)
+        return float((torch.from_numpy(stored_log_probs(groups)) - ref_log_probs).double().mean())
 
     def _kl_to_teacher(self, sampled: list[Example], generator: Generator, teacher: Teacher) -> float:
         """Return the KL per token that training lowers, on the validation prompts.
@@ -116,8 +116,8 @@ class PolicyValidator:
         settings = self._config.rollout.val_kwargs
         if any(getattr(settings, name) != getattr(training, name) for name in ("temperature", "top_k", "top_p")):
             sampled = generator.sample(sampled, replace(training, n=1)).examples
-        batch = Batch(sampled)
-        return float((batch.stored_log_probs() - teacher.log_probs(batch.groups)).mean())
+        groups = [example.group for example in sampled]
+        return float((torch.from_numpy(stored_log_probs(groups)) - teacher.log_probs(groups)).mean())
 
 
 def measure_samples(
