@@ -9,7 +9,7 @@ TE_FOLDER ?= $(VENV)/transformer-engine-2.21
 FLA_FOLDER ?= $(VENV)/fla-0.6.2
 PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-slow test-gpu test-gpu-quick-start test-te test-fla test-all test-slurm test-latest lint benchmark benchmark-gpu
+.PHONY: setup demo test test-slow test-gpu test-gpu-quick-start test-te test-fla test-all test-slurm test-latest lint peers benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -93,6 +93,14 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# llama.cpp is compiled for this very processor. TRL 1.20 is among what `setup` installs.
+$(VENV)/llama-cpp/.installed: | setup
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(BIN)/pip install --quiet --upgrade --no-deps --no-cache-dir \
+		--no-binary=llama-cpp-python --target $(VENV)/llama-cpp llama-cpp-python==0.3.38 gguf==0.19.0 diskcache==5.6.3
+	touch $@
+
+peers: $(VENV)/llama-cpp/.installed
 
 benchmark: setup
 	$(BIN)/pip install --quiet --editable '.[benchmarks]'

@@ -18,7 +18,8 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from megarlhf.config.load import load_config
 from megarlhf.data.group import responses_of
-from megarlhf.rollout.engine import HybridEngine, Prompts, Rollout
+from megarlhf.rollout.distribution import Prompts
+from megarlhf.rollout.engine import HybridEngine, Rollout
 from megarlhf.rollout.sampling import SamplingParams
 from megarlhf.rollout.turns import Reply, Responder, Turn
 from megarlhf.run.inputs import read_inputs
@@ -68,9 +69,11 @@ class LockStepEngine:
         self._engine = engine
         self._calls_early = calls_early
 
-    def generate(self, prompts: Prompts, sampling: SamplingParams, routes: bool, responder: Responder) -> Rollout:
+    def generate(
+        self, prompts: Prompts, sampling: SamplingParams, routes: bool, responder: Responder, drafts: Any
+    ) -> Rollout:
         lock_step = LockStepResponder(responder, len(prompts) * sampling.n, self._calls_early)
-        return self._engine.generate(prompts, sampling, routes, lock_step)
+        return self._engine.generate(prompts, sampling, routes, lock_step, drafts)
 
 
 def settings_of_small_model(folder: Path, turn_tokens: int, turns: int) -> list[str]:

@@ -1,12 +1,16 @@
 """What the benchmarks on CPU share: each side runs in a process of its own. Import this first."""
 
+import ctypes
 import multiprocessing
 import os
 import resource
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +33,22 @@ TRL_ON_CPU = {
     "report_to": [],
     "disable_tqdm": True,
 }
+
+
+def use_peer(folder: str) -> None:
+    """Make this process import a peer from the folder that `make peers` has given it, apart from all other packages."""
+    path = Path(sys.prefix, folder)
+    if not path.is_dir():
+        raise SystemExit(f"{path} is missing. Run `make peers`.")
+    sys.path.insert(0, str(path))
+
+
+def processor() -> str:
+    """Return the processor's name, and what matters of it here."""
+    info = Path("/proc/cpuinfo").read_text()
+    name, family = (info.partition(f"{key}\t")[2].split(":")[1].splitlines()[0] for key in ("model name", "cpu family"))
+    extensions = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in info.split()]
+    return f"{len(os.sched_getaffinity(0))} cores of{name}, family{family}, with {', '.join(extensions)}"
 
 
 def gsm8k_rows(file: str, count: int) -> list[dict[str, Any]]:
@@ -55,14 +75,30 @@ def _run(side: Callable[..., dict[str, Any]], arguments: tuple[Any, ...]) -> Sim
     return SimpleNamespace(**result, mean=fmean(result["seconds"]), gib=peak)
 
 
-def our_steps(runner: Any) -> dict[str, Any]:
-    """Time all steps of a `TaskRunner` but the first, which warms up."""
-    steps = [runner.step(step).metrics for step in range(1, runner.inputs.batches.steps + 1)][1:]
+def resident(field: str) -> int:
+    """Return one of this process's figures of memory in /proc, in bytes."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+@contextmanager
+def measured(name: str) -> Iterator[None]:
+    """Print the time of a block, and the most memory that it adds to the process's."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = resident("VmRSS"), time.perf_counter()
+    yield
+    seconds, peak = time.perf_counter() - start, resident("VmHWM") - before
+    print(f"{name}: {seconds:.2f} s, {peak / 2**20:.0f} MiB at the peak", flush=True)
+
+
+def our_steps(runner: Any, num_warm_up: int = 1) -> dict[str, Any]:
+    """Time all steps of a `TaskRunner` but the first few, which warm up."""
+    steps = [runner.step(step).metrics for step in range(1, runner.inputs.batches.steps + 1)][num_warm_up:]
     phases = {tag[9:]: round(fmean(s[tag] for s in steps), 1) for tag in steps[0] if tag.startswith("timing_s/")}
     return {"seconds": [step["timing_s/step"] for step in steps], "phases": phases, "steps": steps}
 
 
-def trl_steps(build_trainer: Callable[..., Any]) -> dict[str, Any]:
+def trl_steps(build_trainer: Callable[..., Any], num_warm_up: int = 1) -> dict[str, Any]:
     """The same, for a trainer of TRL's."""
     from transformers import PrinterCallback, TrainerCallback
 
@@ -75,4 +111,4 @@ def trl_steps(build_trainer: Callable[..., Any]) -> dict[str, Any]:
     trainer = build_trainer(callbacks=[Clock()])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    return {"seconds": [end - start for start, end in pairwise(ends)]}
+    return {"seconds": [end - start for start, end in pairwise(ends[num_warm_up - 1 :])]}

@@ -75,7 +75,7 @@ def activations(family: str, recompute: bool) -> str:
 
 def resident(field: str) -> int:
     ctypes.CDLL(None).malloc_trim(0)
-    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+    return harness.resident(field)
 
 
 def one_rank(overrides: list[str]) -> None:

@@ -8,12 +8,13 @@ from itertools import accumulate
 from typing import Any
 
 from harness import GSM8K, MODEL, gsm8k_rows, measure  # isort: skip
+import numpy as np
 import torch
 from transformers import AutoTokenizer
 
 from megarlhf import Group, Layout
 from megarlhf.config.sections.roles import TrainedConfig
-from megarlhf.engine.packing import MicroBatch, Packer
+from megarlhf.engine.packing import MicroBatch, Packer, ResponseOutputs
 from megarlhf.engine.roles import Actor
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.monitoring.speed import forward_flops, peak_flops
@@ -32,9 +33,8 @@ class Padder(Packer):
             row, longest = MicroBatch(), max(len(prompt) + len(response) for prompt, response in sequences)
             for (prompt, response), first in zip(sequences, firsts[at:], strict=False):
                 places = row.append([*prompt, *response, *[0] * longest][: longest - 1])
-                row.logit_indices += places[len(prompt) - 1 :][: len(response)]
-                row.targets += response
-                row.output_indices += range(first, first + len(response))
+                logit_indices = np.array(places[len(prompt) - 1 :][: len(response)])
+                row.outputs.append(ResponseOutputs(first, logit_indices, np.array(response)))
             rows.append(row)
         return rows
 

@@ -1,33 +1,21 @@
-"""One rank of a large job, with no weights and no other rank: what it takes to plan, and to hold a step's batch.
+"""One rank of a large job, with no weights and no other rank: what it takes to plan its roles and its reshard.
 
 python benchmarks/scale.py +experiment=deepseek_v3 --ranks 512
 """
 
 import argparse
-import ctypes
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
-import harness  # noqa: F401 (it hides the GPUs)
-import numpy as np
+from harness import measured  # isort: skip
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megarlhf.algorithms.advantages import AdvantageInputs, gae_advantages
-from megarlhf.algorithms.returns import token_rewards
 from megarlhf.config.load import load_config
-from megarlhf.config.schema import Config
-from megarlhf.data.examples import Example
 from megarlhf.engine.roles import Actor
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.transformer import Transformer
 from megarlhf.planning.placement import generation_layout, place
 from megarlhf.rollout import engine
-from megarlhf.rollout.sampling import SamplingParams
-from megarlhf.tasks.batch import Batch
 
 
 class MetaActor(Actor):
@@ -37,52 +25,6 @@ class MetaActor(Actor):
         model.set_parameters(
             {name: torch.empty(shape, dtype=model.dtype_of(name), device="meta") for name, shape in shapes}
         )
-
-
-def resident(field: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
-
-
-@contextmanager
-def measured(name: str, tokens: int = 0) -> Iterator[None]:
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = resident("VmRSS"), time.perf_counter()
-    yield
-    seconds, peak = time.perf_counter() - start, resident("VmHWM") - before
-    each = f" ({peak / tokens:.0f} bytes a response token)" if tokens else ""
-    print(f"{name}: {seconds:.2f} s, {peak / 2**20:.0f} MiB at the peak{each}", flush=True)
-
-
-def hold_a_step(config: Config, actor: Actor, hybrid: engine.HybridEngine) -> None:
-    """Random tokens stand in for what the ranks would have gathered. All are as long as they may be."""
-    data, draw, vocab = config.data, np.random.default_rng(0), actor.pretrained.vocab_size
-    count, length = data.train_batch_size * config.rollout.n, data.max_response_length
-    prompts = draw.integers(vocab, size=(data.train_batch_size, data.max_prompt_length)).tolist()
-    hybrid._generate = lambda *unused: engine._FlatResponses(
-        draw.integers(vocab, size=count * length, dtype=np.int32),
-        -draw.random(count * length, np.float32),
-        [length] * count,
-        [True] * count,
-        engine._Counts(),
-    )
-    print(f"A step has {count:,} responses, of {count * length:,} tokens")
-    with measured("Holding its groups, per-token tensors and advantages", count * length):
-        rollout = hybrid.generate(prompts, SamplingParams(config.rollout.n, length))
-        batch = Batch([Example(None, group) for group in rollout.groups], scores=torch.rand(count).double())
-        batch.rollout_log_probs = batch.stored_log_probs()
-        batch.old_log_probs = batch.stored_log_probs()
-        batch.old_policy_versions = batch.stored_policy_versions()
-        batch.ref_log_probs = batch.stored_log_probs()
-        batch.values = batch.stored_log_probs()
-        batch.token_rewards = token_rewards(batch.scores, batch.values, batch.ragged)
-        inputs = AdvantageInputs(batch.token_rewards, batch.scores, batch.ragged, batch.values)
-        batch.advantages = gae_advantages(inputs, config.algorithm).advantages
-    mesh = hybrid.resharder.model.mesh
-    with measured("Dealing out its samples"):
-        engine.sequences_of_dp_rank(prompts, config.rollout.n, mesh.dp_size, mesh.coords.dp_rank)
-    with measured("Packing this rank's micro-batches for a pass over all of it"):
-        actor.packer.micro_batches(batch.groups, actor.mesh.coords.dp_rank)
 
 
 def main() -> None:
@@ -109,7 +51,6 @@ def main() -> None:
             actor.model.holders.box_bytes(move.held.tensor, move.box, 2) for moves in side.values() for move in moves
         )
         print(f"It {verb} {size} bytes, with {len(side)} ranks, in {rounds} rounds")
-    hold_a_step(config, actor, hybrid)
 
 
 if __name__ == "__main__":
