@@ -70,7 +70,8 @@ _MOE_CONFIG = _DENSE_CONFIG | {
 _DELTA_NET_CONFIG = _DENSE_CONFIG | {  # its attention has an output gate, and rotates a part of each head
     "model_type": "qwen3_5_text",
     "head_dim": 32,
-    "layer_types": ["linear_attention", "full_attention"],
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,
@@ -100,6 +101,7 @@ _CONFIGS = {
     "a window and sinks": _SINKS_CONFIG,
     "a window and soft caps": _SOFT_CAPS_CONFIG,
 }
+_WIDE_CONFIG = _DENSE_CONFIG | {"model_type": "llama", "hidden_size": 256, "initializer_range": 0.08}
 # The fast paths that the dense model does not take, and a model that does.
 _MODEL_FOR_PATH = {"grouped_experts": "experts and latent attention", "flash_linear_attention": "a delta net"}
 _TWO_RANK_LAYOUTS = {
@@ -168,7 +170,7 @@ def doctor(dtype_name: str) -> bool:
     passed = [_run_check("collectives", _check_collectives)]
     with tempfile.TemporaryDirectory() as folder:
         models = {name: _random_model(Path(folder), config) for name, config in _CONFIGS.items()}
-        for name, case in _list_cases(models).items():
+        for name, case in _list_cases(models, _random_model(Path(folder), _WIDE_CONFIG)).items():
             passed.append(_run_check(name, partial(check_case, case)))
     if all(passed):
         _print_on_rank_zero("All is well.")
@@ -177,12 +179,14 @@ def doctor(dtype_name: str) -> bool:
     return all(passed)
 
 
-def _list_cases(models: dict[str, Pretrained]) -> dict[str, _Case]:
+def _list_cases(models: dict[str, Pretrained], wide: Pretrained) -> dict[str, _Case]:
     """Return the cases by name: each fast path alone, and all of them together, in each model and at each layout."""
     cases = {"plain paths": _Case(models["dense"], PLAIN)}
     for name, is_available in asdict(kernels()).items():
         if is_available:
             cases[name] = _Case(models[_MODEL_FOR_PATH.get(name, "dense")], replace(PLAIN, **{name: True}))
+    if "compile" in cases and world().device.type == "cpu":  # which compiles no narrower model
+        cases["compile"] = cases["compile"]._replace(model=wide)
     for name, model in models.items():
         cases["all that are on" if name == "dense" else f"the same with {name}"] = _Case(model, kernels())
     if world().size % 2 == 0:

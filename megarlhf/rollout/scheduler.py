@@ -265,9 +265,10 @@ class Scheduler:
     def _blocks_reserved(self, sequence: Sequence) -> int:
         """Return the number of blocks that admission counts for a sequence, which keeps preemptions rare.
 
-        That is at least enough for half of `max_tokens`, the mean length of sequences whose starts are staggered.
+        That is at least enough for half of `max_tokens`, the mean length of sequences whose starts are staggered, or
+        for all that a partial rollout allows if that is less.
         """
-        return max(self._blocks_needed(sequence), blocks_for(self._max_tokens // 2))
+        return max(self._blocks_needed(sequence), blocks_for(min(self._max_tokens // 2, sequence.suspends_at)))
 
     def _allocate(self, num_blocks: int) -> list[int]:
         return [self._free_blocks.pop() for _ in range(num_blocks)]

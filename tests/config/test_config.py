@@ -156,7 +156,8 @@ def test_a_new_tasks_unused_settings_follow_from_its_parts(monkeypatch):
 
     not_of_task = [unused.key for unused in find_unused_settings(config) if unused.reason == "task is best_of_n"]
     unused_keys = {key for key in DEFAULTS if any(within(key, section) for section in not_of_task)}
-    assert not [key for key in unused_keys if key.startswith(("rollout.", "reward."))]
+    of_ppo_loss = {"rollout.tokens_per_step", "rollout.max_staleness"}  # only that loss corrects for stale tokens
+    assert {key for key in unused_keys if key.startswith(("rollout.", "reward."))} == of_ppo_loss
     assert unused_keys >= {key for key in DEFAULTS if key.startswith(("critic.", "actor.clip_", "actor.kl_loss_"))}
     assert unused_keys >= {key for key in DEFAULTS if key.startswith("algorithm.")} - {"algorithm.ranking_prior"}
     assert unused_keys >= {"actor.policy_loss", "guard.stop_kl", "trainer.critic_warmup", "trainer.val_generate"}

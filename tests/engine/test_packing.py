@@ -112,7 +112,7 @@ def test_tiled_attention_equals_the_formula_across_tiles(features):
 
 def test_a_window_bounds_the_keys_that_a_tile_reads():
     tiles = TiledAttention([Segment(2000), Segment(500, range(2000))], torch.device("cpu"), window=10).tiles
-    assert max(len(tile.gather(torch.arange(2500))) for tile in tiles) == 96 + 9
+    assert max(len(tile.gather(torch.arange(2500))) for tile in tiles) == 128 + 9
 
 
 def test_tiled_attention_keeps_no_mask_and_no_copy_of_keys_for_backward():

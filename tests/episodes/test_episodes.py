@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from megarlhf import Group, train
 from megarlhf.monitoring.report import write_report
+from megarlhf.rollout.cache_budget import CacheCapacity
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.scheduler import Scheduler
 from megarlhf.run.rollout_records import rollout_records
@@ -41,7 +42,7 @@ def resume_in_a_small_cache(overrides):
     """Stop after the first step, and take the second in nine blocks, of which admission holds none back."""
     cases.one_step(overrides)
     with (
-        patch.object(HybridEngine, "_affordable_blocks", return_value=9),
+        patch.object(HybridEngine, "_affordable_cache", return_value=CacheCapacity(9, 0)),
         patch.object(Scheduler, "_blocks_reserved", Scheduler._blocks_needed),
     ):
         return cases.run(overrides)

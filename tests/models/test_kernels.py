@@ -211,7 +211,9 @@ def test_the_weight_map_knows_transformer_engines_names(zoo):
 
 def test_the_doctor_passes_two_ranks():
     status, output = torchrun(2, ROOT / "megarlhf/__main__.py", "doctor")
-    assert status == 0 and f"torch {torch.__version__}" in output and "kernels.compile: off; it needs a GPU" in output
+    assert (
+        status == 0 and f"torch {torch.__version__}" in output and "kernels.cuda_graphs: off; it needs a GPU" in output
+    )
     assert re.findall(r"^ok +(.*?):", output, re.M)[-9:] == [
         "all that are on",
         *OTHER_MODELS,

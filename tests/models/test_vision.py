@@ -28,6 +28,7 @@ from megarlhf.parallel.world import world
 from megarlhf.rollout.cache_budget import CacheCapacity
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import SamplingParams
+from megarlhf.rollout.scheduler import Scheduler
 from megarlhf.weights.weight_map import WeightMap
 from tests.support import cases, checks, lora, oracle, templates, vision
 from tests.support.launch import on_demand
@@ -234,7 +235,8 @@ def test_every_gradient_is_right_with_recomputation_and_a_shared_prefix_that_end
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
-def test_decoding_goes_on_from_an_image_also_after_a_preemption(folder, name):
+def test_decoding_goes_on_from_an_image_also_after_a_preemption(folder, name, monkeypatch):
+    monkeypatch.setattr(Scheduler, "_blocks_reserved", Scheduler._blocks_needed)  # so that admission holds none back
     path = folder / name
     actor = build_actor(path)
     prompts = [cut_after_image(actor, path, PROMPTS[3], more_tokens) for more_tokens in (1, 3)]

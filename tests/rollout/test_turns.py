@@ -30,7 +30,7 @@ def test_every_turn_is_sampled_as_transformers_would_after_the_whole_episode_so_
     torch.testing.assert_close(rollout.log_probs, trainers, atol=1e-4, rtol=0)
     assert max(map(len, seen.values())) == 4
     for response, key in zip(responses_of(rollout.groups), sorted(seen), strict=True):
-        assert response.only_trained(response.tokens) == [token for turn in seen[key] for token in turn]
+        assert response.only_trained(np.array(response)).tolist() == [token for turn in seen[key] for token in turn]
 
 
 def test_only_the_prompts_and_the_replies_are_prefilled_and_each_once(zoo):

@@ -2,8 +2,6 @@
 
 from unittest.mock import patch
 
-import torch
-
 from megarlhf.tasks.parts.actor import ActorTrainer
 from megarlhf.tasks.parts.generator import Generator
 from tests.support import cases
@@ -57,18 +55,20 @@ def run_with_a_poor_sampler(overrides, pause=False):
 
     In fp32 the real sampler equals the trainer, and a correction outside bypass mode would have nothing to do.
     """
-    sample, update = Generator.sample, ActorTrainer.update
+    as_examples, update = Generator._as_examples, ActorTrainer.update
 
-    def sample_with_holes(*arguments, **options):
-        sampled = sample(*arguments, **options)
-        return sampled._replace(examples=[with_holes(example) for example in sampled.examples])
+    def examples_with_holes(*arguments, **options):
+        return list(map(with_holes, as_examples(*arguments, **options)))
 
-    def update_with_errors(actor, batch, objective):
+    def update_with_errors(actor, batch, objective, beside):
         if batch.is_sampled:
-            batch.rollout_log_probs = batch.rollout_log_probs + 0.3 * torch.arange(batch.ragged.num_tokens).sin()
-        update(actor, batch, objective)
+            batch.rollout_log_probs = batch.rollout_log_probs + 0.3 * batch.share.token_indices().sin()
+        update(actor, batch, objective, beside)
 
-    with patch.object(Generator, "sample", sample_with_holes), patch.object(ActorTrainer, "update", update_with_errors):
+    with (
+        patch.object(Generator, "_as_examples", examples_with_holes),
+        patch.object(ActorTrainer, "update", update_with_errors),
+    ):
         if pause:
             cases.one_step(overrides)
         metrics, rollouts = cases.run(overrides)

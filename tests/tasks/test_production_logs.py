@@ -1,5 +1,6 @@
 """Offline PPO on logs with one response to a prompt: thumbs, scores and whole episodes, and its two warnings."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -56,7 +57,9 @@ def test_a_logged_conversation_with_a_score_is_an_episode(tmp_path, tokenizer):
     rows = write_rows(tmp_path / "rows.jsonl", [{"messages": [*CHAT, {"role": "user", "content": "w9"}], "score": 2}])
     (example,) = read_examples(rows, tokenizer, "offline_ppo", reward="scores", train_on="all")
     (response,) = example.group.responses
-    assert tokenizer.decode(response.only_trained(response.tokens)) == "w11 </s> w13 </s>" and example.scores == [2]
+    assert tokenizer.decode(
+        response.only_trained(np.array(response)).tolist()
+    ) == "w11 </s> w13 </s>" and example.scores == [2]
     assert [*example.group.prompt, *response] == tokenizer.apply_chat_template(CHAT, return_dict=False)
 
 
