@@ -24,7 +24,6 @@ from megarlhf.models.adapted import Adapted
 from megarlhf.models.pretrained import Pretrained
 from megarlhf.models.vision import tower
 from megarlhf.parallel.activity import activity
-from megarlhf.parallel.world import world
 from megarlhf.rollout.cache_budget import CacheCapacity
 from megarlhf.rollout.engine import HybridEngine
 from megarlhf.rollout.sampling import SamplingParams
@@ -240,9 +239,8 @@ def test_decoding_goes_on_from_an_image_also_after_a_preemption(folder, name, mo
     path = folder / name
     actor = build_actor(path)
     prompts = [cut_after_image(actor, path, PROMPTS[3], more_tokens) for more_tokens in (1, 3)]
-    size = actor.pretrained.architecture.cache_size(1, 70, actor.dtype.itemsize)
-    memory = CacheCapacity(num_blocks=10, num_states=4).bytes(size) / world().free_memory()
-    engine = HybridEngine(actor, 1, memory, max_num_seqs=4, max_num_batched_tokens=200)
+    monkeypatch.setattr(HybridEngine, "_affordable_cache", lambda *_: CacheCapacity(num_blocks=10, num_states=4))
+    engine = HybridEngine(actor, 1, 0.1, max_num_seqs=4, max_num_batched_tokens=200)
     rollout = engine.generate([ids for ids, _ in prompts], SamplingParams(2, 40))
     assert rollout.preemptions
     trainers = actor.log_probs(rollout.groups)
