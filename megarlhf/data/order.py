@@ -1,6 +1,7 @@
 """Which rows make a step, and which groups a mini-batch. Both follow from the seed and the rows taken so far."""
 
 import math
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,7 +25,13 @@ class Batches:
         self._trainer = config.trainer
         has_own_pace = config.filters_groups or bool(config.rollout.tokens_per_step)
         self.is_length_open = has_own_pace and not config.trainer.total_steps
+        self._may_run_longer = self.is_length_open and bool(config.rollout.tokens_per_step)
         self.resume(0, 0)
+
+    @property
+    def most_steps(self) -> int:
+        """A number of steps that the run will not exceed."""
+        return sys.maxsize if self._may_run_longer and self.steps else self.steps
 
     def resume(self, step: int, rows_consumed: int) -> None:
         """Go on after a step by which so many rows were consumed. Its batch may have been short, or of another size."""

@@ -47,6 +47,7 @@ class EpisodeRunner:
         """Import and check the user's files. An environment whose instances list its tools is made for `first_row`."""
         self._settings = config.rollout
         self._model = model
+        self._num_failed_in_a_row = 0  # of the last episodes, whose environments never worked
         self._reported_problems: set[str] = set()
         not_tools = tuple(filter(None, (config.reward.function, config.reward.judge, config.rollout.tool_parser)))
         with activity.without_timeout():  # the files may load a model
@@ -101,7 +102,7 @@ class EpisodeRunner:
         played = [by_id[sequence_id] for sequence_id in sorted(by_id)]
         episodes |= {sequence_id: one.episode for sequence_id, one in by_id.items()}
         played_prompts = [prompts[sequence_id.prompt_index] for sequence_id in sorted(by_id)]
-        self._report_problems(played, played_prompts, has_played_all=len(played) == len(episodes))
+        self._report_problems(played, played_prompts, batch_size=len(episodes))
         return EpisodeRollout(rollout, list(episodes.values()), episode_metrics(played, rollout, self._rules))
 
     def abandon(self, episodes: Sequence[tuple[Prompt, Episode | SuspendedEpisode]]) -> None:
@@ -166,16 +167,23 @@ class EpisodeRunner:
             )
         return parser
 
-    def _report_problems(self, played: list[Played], prompts: list[Prompt], has_played_all: bool) -> None:
+    def _report_problems(self, played: list[Played], prompts: list[Prompt], batch_size: int) -> None:
         """Log the first problem of each kind in the user's code. Refuse to go on if no environment worked at all."""
         for one, prompt in zip(played, prompts, strict=True):
             if one.why_not_saved:
                 raise SharedError(f"On {prompt.origin}: {one.why_not_saved}\n{PICKLING_ADVICE}")
         tallies = [one.tally for one in played]
-        if has_played_all and all(tally.env_failures and not tally.env_steps for tally in tallies):
+        # Partial rollouts end only some of a batch's episodes at a time, so the count goes on from one to the next.
+        ended = [
+            (one.tally, prompt) for one, prompt in zip(played, prompts, strict=True) if isinstance(one.episode, Episode)
+        ]
+        has_worked = any(tally.env_steps for tally in tallies) or not all(tally.env_failures for tally, _ in ended)
+        self._num_failed_in_a_row = 0 if has_worked else self._num_failed_in_a_row + len(ended)
+        if ended and self._num_failed_in_a_row >= batch_size:
+            tally, prompt = ended[0]
             raise SharedError(
-                f"rollout.env={self._settings.env} failed in all {len(tallies)} episodes, before any reward. On "
-                f"{prompts[0].origin}: {tallies[0].first_problems[ENV_FAILURE]}"
+                f"rollout.env={self._settings.env} failed in all {self._num_failed_in_a_row} episodes, before any "
+                f"reward. On {prompt.origin}: {tally.first_problems[ENV_FAILURE]}"
             )
         for tally, prompt in zip(tallies, prompts, strict=True):
             for kind, description in tally.first_problems.items():

@@ -77,6 +77,9 @@ class BatchCaller:
         self._left_out = LeftOutExtras(self._who)
         self._async_only_keys = _changed_async_only_keys(settings, times_plain_calls)
         self.counts: dict[str, float] = {}  # the last batch's "timeouts" and "failures"
+        # Partial rollouts score a few groups at a time. One bad group is then not to count as a whole bad batch.
+        self.full_batch_size = 0
+        self._num_unscored_in_a_row = 0  # the calls of the last batches in which none gave a score
 
     def begin(self, calls: Sequence[Call]) -> None:
         """Start the workers on the next `run`'s calls, and return at once. Without workers, `run` makes them."""
@@ -88,6 +91,8 @@ class BatchCaller:
         outcomes = self._gather_outcomes(calls)
         failures = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, Failed)}
         timed_out = [index for index, outcome in outcomes.items() if isinstance(outcome, TimedOut)]
+        is_unscored = len(failures) + len(timed_out) == len(calls)
+        self._num_unscored_in_a_row = self._num_unscored_in_a_row + len(calls) if is_unscored else 0
         try:
             self._check_failures(failures, len(calls))
             self._check_timeouts(timed_out, calls, len(failures))
@@ -118,7 +123,9 @@ class BatchCaller:
         return calls[world().rank :: world().size], self._allowed_failures(len(calls))
 
     def _allowed_failures(self, num_calls: int) -> int:
-        return int(self._settings.max_failure_share * num_calls + 1e-9)
+        is_small_part = self._num_unscored_in_a_row < self.full_batch_size
+        judged_calls = max(num_calls, self.full_batch_size) if is_small_part else num_calls
+        return int(self._settings.max_failure_share * judged_calls + 1e-9)
 
     def _check_failures(self, failures: dict[int, Failed], num_calls: int) -> None:
         """Warn of failed calls, or stop the run if they are more than `reward.max_failure_share` allows."""
@@ -141,7 +148,7 @@ class BatchCaller:
         num_calls = len(calls)
         limit = f"reward.timeout={self._settings.timeout:g} s"
         first = f"The first: {calls[timed_out[0]].describe()}"
-        if len(timed_out) + num_failures == num_calls:
+        if len(timed_out) + num_failures == num_calls and self._num_unscored_in_a_row >= self.full_batch_size:
             but_failures = f", but for {num_failures} on which it failed" if num_failures else ""
             raise SharedError(
                 f"{self._who} timed out on all {num_calls} {self._subjects}{but_failures}, so there is no score to go "

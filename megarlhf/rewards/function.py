@@ -41,6 +41,10 @@ class FunctionScorer:
         """The last batch's numbers of timeouts and failures."""
         return self._caller.counts
 
+    def set_full_batch_size(self, num_responses: int) -> None:
+        """Measure a smaller batch's failures and timeouts against so many responses."""
+        self._caller.full_batch_size = num_responses
+
     def check(self, prompt: Prompt) -> None:
         """Refuse a row that cannot be scored. This runs before the first step."""
         built_in.check_row(self._name, prompt.data_source, prompt.ground_truth, source_is_file_name(prompt))

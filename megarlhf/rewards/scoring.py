@@ -96,6 +96,11 @@ class Rewards:
         """The judge of `reward.judge`, if that is set."""
         return self._manager.judge if isinstance(self._manager, RankingManager) else None
 
+    def set_full_batch_size(self, num_responses: int) -> None:
+        """Say that batches may be small parts of one with so many responses, as under partial rollouts."""
+        if self._function:
+            self._function.set_full_batch_size(num_responses)
+
     def start_scoring(self, examples: Sequence[Example]) -> None:
         """Start the reward workers, and a reward model on ranks of its own, while the caller does other work.
 

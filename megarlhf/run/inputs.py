@@ -114,7 +114,7 @@ def _check_sizes(config: Config, policy: Pretrained, train: ExampleTable, val: E
             longest_sequence,
             context_length,
         )
-    if config.trains and config.trainer.critic_warmup >= batches.steps > 0:
+    if config.trains and config.trainer.critic_warmup >= batches.most_steps > 0:
         log.warning("trainer.critic_warmup covers all %d steps, so the actor will not learn.", batches.steps)
     if config.has(Part.OFFLINE_KL_PENALTY) and not config.is_online:
         check_horizon(config, config.data.train_batch_size * int(train.group_sizes().max()))

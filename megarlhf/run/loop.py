@@ -49,7 +49,7 @@ def train(config: Config) -> Path:
         inputs = read_inputs(config, folder.checkpoint)
         if folder.checkpoint:
             inputs.batches.resume(folder.checkpoint.step, folder.checkpoint.state["rows"])
-        world().sync_errors(lambda: check_profile(config.profile, inputs.batches.steps))
+        world().sync_errors(lambda: check_profile(config.profile, inputs.batches.most_steps))
         if folder.admit(inputs.identity, inputs.batches.steps):  # false if the run in the folder has nothing left to do
             folder.start(files_beside_config(inputs.models["actor"]))
             _log_start(config, inputs, folder.path)
@@ -335,7 +335,8 @@ class TrainingLoop:
 
     def _pruning(self) -> Callable[[], None]:
         """Return rank 0's work of deleting the checkpoints that the run, as it is now, no longer needs."""
-        needed = self._best.get("step"), self._best_at_good.get("step"), self._guard.state.good
+        guard = self._guard.state
+        needed = self._best.get("step"), self._best_at_good.get("step"), guard.good, guard.candidate
         return partial(self._checkpoints.prune, self._step, self._config.trainer.keep_checkpoints, needed)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
@@ -363,12 +364,13 @@ class TrainingLoop:
         groups = world().sync_errors(lambda: read_unfinished_groups(checkpoint.folder, self._inputs.train))
         changed = [key for key in _SETTINGS_OF_UNFINISHED if saved_settings[key] != self._config.get(key)]
         changed += [key for key in _FILES_OF_UNFINISHED if bool(saved_settings[key]) != bool(self._config.get(key))]
+        partial_rollouts = self._runner.partial_rollouts
+        partial_rollouts.unfinished = groups
         if groups and changed:
+            partial_rollouts.discard()
             log.warning(
                 "The checkpoint's %d unfinished groups are discarded, since %s has changed.", len(groups), changed[0]
             )
-        else:
-            self._runner.partial_rollouts.unfinished = groups
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -92,6 +92,8 @@ class Parts:
     @cached_property
     def rewards(self) -> RolloutRewards:
         assert self._inputs.rewards
+        if self._config.rollout.tokens_per_step:
+            self._inputs.rewards.set_full_batch_size(self._config.prompts_per_round * self._config.rollout.n)
         return RolloutRewards(self._inputs.rewards)
 
     @cached_property

@@ -10,14 +10,30 @@ import pytest
 import torch
 
 from megarlhf import Group, UserError
+from megarlhf.commands.export import export_checkpoint
 from tests.support import cases, checks, oracle, partial
 from tests.support.launch import on_ranks
 from tests.support.plain import adamw, descend
+from tests.support.small_run import steps_saved
 
 FROZEN = "actor.optim.lr=0"
 WHOLE = "rollout.tokens_per_step=null"
 ONE_EPOCH = "trainer.total_steps=null trainer.total_epochs=1"
 RUNS = {"turns": partial.settings, "episodes": partial.episode_settings, "filter": partial.filter_settings}
+BROKEN = """
+calls = []
+
+def always(**rest):
+    raise ValueError
+
+def at_first(**rest):
+    calls.append(1)
+    return 1 / (len(calls) > 2)
+
+class Env:
+    def __init__(self, ground_truth, extra_info): ...
+    def step(self, message): raise ValueError
+"""
 
 
 @pytest.fixture(scope="module")
@@ -199,6 +215,39 @@ def test_a_rollback_discards_the_unfinished_groups(world, tmp_path):
     at, line = next((at, line) for at, line in enumerate(metrics) if "guard/rolled_back_to" in line)
     assert line["partial/discarded_groups"] == line["partial/unfinished_groups"] > 0
     assert metrics[at + 1].get("partial/staleness/max", 0) == 0
+
+
+def test_the_guard_judges_the_present_weights_however_stale_the_tokens_are(world, tmp_path):
+    settings = partial.settings(world, tmp_path, "guard.stop_kl=9 trainer.save_freq=1 trainer.keep_checkpoints=null")
+    metrics, rollouts = cases.run(settings)
+    line = max(metrics, key=lambda line: line.get("partial/stale_tokens", 0))
+    export_checkpoint(str(tmp_path / f"checkpoints/step_{line['step'] - 1}"), str(tmp_path / "then"), "actor", False)
+    groups = [Group(one["prompt_ids"], [one["response_ids"]]) for one in rollouts[line["step"] - 1]]
+    now, reference = (
+        oracle.log_probs_and_entropy(oracle.load(path), groups, 0.9)[0] for path in (tmp_path / "then", world / "model")
+    )
+    assert line["partial/stale_tokens"] > 0.3
+    assert line["actor/ref_kl"] == pytest.approx((now - reference).mean().item(), abs=1e-5)
+
+
+def test_a_pause_in_a_step_without_an_update_keeps_the_checkpoint_that_the_guard_has_yet_to_judge(world, tmp_path):
+    overrides = "guard.stop_kl=9 trainer.save_freq=2 trainer.keep_checkpoints=1 rollout.tokens_per_step=1"
+    for _ in range(3):
+        metrics, _ = cases.one_step(partial.settings(world, tmp_path, f"{overrides} rollout.n=5"))
+    assert not metrics[-1]["partial/trained_groups"] and steps_saved(tmp_path) == [2, 3]
+
+
+def test_one_failed_group_is_no_failed_batch_but_a_reward_or_an_environment_that_never_works_stops_it(world, tmp_path):
+    code = tmp_path / "broken.py"
+    code.write_text(BROKEN)
+    tolerant = "rollout.n=1 data.train_batch_size=7 reward.max_failure_share=0.5 rollout.tokens_per_step=2"
+    metrics, _ = cases.run(partial.settings(world, tmp_path / "once", f"{tolerant} reward.function={code}:at_first"))
+    assert next(line for line in metrics if line["partial/trained_groups"])["reward_function/failures"] > 0
+    with pytest.raises(UserError, match="failed on more of the"):
+        cases.run(partial.settings(world, tmp_path / "always", f"{tolerant} reward.function={code}:always"))
+    with pytest.raises(UserError, match=r"failed in all \d+ episodes"):
+        overrides = f"rollout.env={code}:Env rollout.tools=null rollout.tokens_per_step=3 trainer.total_steps=30"
+        cases.run(partial.episode_settings(world, tmp_path / "env", overrides))
 
 
 @pytest.mark.slow

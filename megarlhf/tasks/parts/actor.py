@@ -80,10 +80,10 @@ class ActorTrainer:
         if self._trainer.waits_at(batch.step):
             return True  # no update will measure how far the sampler is from the trainer
         has_stale_tokens = batch.is_stale is not None
+        if has_stale_tokens and (self._config.has(Part.TEACHER) or self._config.guard.kl_limit is not None):
+            return True  # the teacher's advantages and the guard's verdict must be about the actor as it is now
         if self.corrector.is_bypass or (self.role.dtype == torch.float32 and not has_stale_tokens):
             return False
-        if has_stale_tokens and self._config.has(Part.TEACHER):
-            return True  # a token's advantage compares the teacher with the student as it is now
         # In bfloat16 the sampler and the trainer round differently, and older weights have sampled any stale tokens.
         # Either would show in PPO's ratio. The first optimizer step sets that to 1, so only later ones need this pass.
         # Without it the difference stays in KL.
