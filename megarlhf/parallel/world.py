@@ -17,6 +17,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+import proclimits
 import psutil
 import torch
 import torch.distributed as dist
@@ -252,8 +253,13 @@ def host_memory() -> int:
 
 
 def available_host_memory() -> int:
-    """Return the bytes that this node can still give its processes, which includes what it would take from caches."""
-    return psutil.virtual_memory().available
+    """Return the bytes that this node can still give the job, within any limit of its cgroup, such as SLURM's `--mem`.
+
+    That includes what it would take from the page cache.
+    """
+    of_node = psutil.virtual_memory().available
+    budget = proclimits.get_memory_budget()
+    return min(of_node, budget.available) if budget else of_node
 
 
 def reuse_freed_memory() -> None:

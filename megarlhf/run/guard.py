@@ -24,12 +24,19 @@ class GuardState:
     """What the guard remembers between steps. Checkpoints store these fields by name."""
 
     recent: list[float] = field(default_factory=list)  # the KL of the last `guard.window` steps
+    sizes: list[float] = field(default_factory=list)  # of those steps' batches, as shares of a full one
     rollbacks: int = 0
     lr_scale: float = 1.0
     good: int = 0  # the step of the last checkpoint whose KL was within the limit; 0 is the starting model
     recent_at_good: list[float] = field(default_factory=list)
+    sizes_at_good: list[float] = field(default_factory=list)
     candidate: int | None = None  # the last step's checkpoint, whose KL only the next step measures
     warned: bool = False
+
+    def __post_init__(self) -> None:
+        # The checkpoints of releases without partial rollouts have no sizes.
+        self.sizes = self.sizes or [1.0] * len(self.recent)
+        self.sizes_at_good = self.sizes_at_good or [1.0] * len(self.recent_at_good)
 
 
 class Guard:
@@ -39,6 +46,7 @@ class Guard:
         self.state = GuardState()
         self.reason = ""  # for the last verdict to roll back or to stop
         self._settings = config.guard
+        self._batch_size = config.data.train_batch_size
         self._limit = config.guard.kl_limit
         self._warning_threshold = config.kl_warning_threshold
 
@@ -49,8 +57,8 @@ class Guard:
     def forget_good_checkpoint(self) -> None:
         """Fall back to the starting model, because the last good checkpoint cannot be loaded."""
         self.state.good = 0
-        self.state.recent = []
-        self.state.recent_at_good = []
+        self.state.recent, self.state.sizes = [], []
+        self.state.recent_at_good, self.state.sizes_at_good = [], []
 
     def judge(self, step: int, metrics: dict[str, float]) -> Verdict:
         """Judge a step by `actor/ref_kl`, which is of the weights that it began with, and add the guard's metrics."""
@@ -61,12 +69,15 @@ class Guard:
         state.candidate = None
 
         kl = metrics["actor/ref_kl"] if math.isfinite(metrics["actor/ref_kl"]) else math.inf
-        recent_before = state.recent
+        # With partial rollouts a step may train on a single group, whose KL is mostly noise.
+        size = metrics.get("partial/trained_groups", self._batch_size) / self._batch_size
+        recent_before, sizes_before = state.recent, state.sizes
         state.recent = [*recent_before, kl][-self._settings.window :]
-        smoothed_kl = fmean(state.recent)
+        state.sizes = [*sizes_before, size][-self._settings.window :]
+        smoothed_kl = fmean(state.recent, weights=state.sizes)
         if candidate and self._limit and max(kl, smoothed_kl) <= self._limit:
             state.good = candidate
-            state.recent_at_good = recent_before
+            state.recent_at_good, state.sizes_at_good = recent_before, sizes_before
 
         verdict = self._decide(step, smoothed_kl)
         metrics["guard/kl"] = smoothed_kl
@@ -81,7 +92,7 @@ class Guard:
         state = self.state
         finding = f"At step {step} the smoothed KL is {smoothed_kl:.3g}"
         if smoothed_kl > (settings.rollback_kl or math.inf) and state.rollbacks < settings.max_rollbacks:
-            state.recent = state.recent_at_good
+            state.recent, state.sizes = state.recent_at_good, state.sizes_at_good
             state.warned = False
             state.rollbacks += 1
             state.lr_scale *= settings.lr_factor

@@ -3,11 +3,12 @@
 import errno
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from megarlhf import UserError
-from megarlhf.run import checkpoints, saver
+from megarlhf.run import checkpoints
 from megarlhf.run.task_runner import TaskRunner
 from tests.support.small_run import contents_of, copy_inputs, steps_saved, train_in
 
@@ -75,7 +76,8 @@ def test_its_failure_ends_the_run_and_leaves_nothing_of_it(tmp_path, monkeypatch
     assert not [thread for thread in threading.enumerate() if thread.name == "save"]
 
 
-def test_without_room_for_its_copy_training_waits_for_it(tmp_path, slow_disk, monkeypatch):
-    monkeypatch.setattr(saver, "available_host_memory", lambda: 1000)
+@pytest.mark.parametrize("measure", ["psutil.virtual_memory", "proclimits.get_memory_budget"], ids=["node", "job"])
+def test_without_room_for_its_copy_training_waits_for_it(tmp_path, slow_disk, monkeypatch, measure):
+    monkeypatch.setattr(measure, lambda: SimpleNamespace(available=1000))
     train_in(copy_inputs(tmp_path), EVERY_OTHER)
     assert slow_disk == [[2]]

@@ -13,7 +13,7 @@ from megarlhf.commands.export import export_checkpoint
 from megarlhf.config.schema import Config
 from megarlhf.config.sections.guard import GuardConfig
 from megarlhf.monitoring.health import HealthMonitor
-from megarlhf.run.guard import Guard
+from megarlhf.run.guard import Guard, GuardState
 from tests.support import cases, checks, oracle
 from tests.support.models import write_rows
 
@@ -92,6 +92,16 @@ def test_the_guards_rules(caplog):
     assert verdicts([0, math.nan, 1.5, 1.5, 1.5, 3], **both) == [(2, "roll back", 0), (6, "stop", 0)]
     assert caplog.text.count("No rollback is left") == 1
     assert verdicts([0, 9, 9]) == [] and caplog.text.count("Set guard.rollback_kl or guard.stop_kl") == 1
+
+
+def test_a_step_of_partial_rollouts_counts_by_the_groups_that_it_trained_on():
+    config = Config(guard=GuardConfig(window=3, rollback_kl=0.15))
+    config.data.train_batch_size = 20
+    guard = Guard(config)
+    guard.state = GuardState(recent=[0.1])  # as an earlier release saved it
+    steps = [{"actor/ref_kl": kl, "partial/trained_groups": groups} for kl, groups in [(0.11, 18), (0.4, 1), (0.2, 19)]]
+    assert [guard.judge(step, metrics) for step, metrics in enumerate(steps, 2)] == ["go on", "go on", "roll back"]
+    assert steps[1]["guard/kl"] == pytest.approx((20 * 0.1 + 18 * 0.11 + 0.4) / 39)
 
 
 def test_an_update_that_is_not_finite_is_skipped_and_several_stop_the_run(settings, zoo, tmp_path):
