@@ -104,7 +104,7 @@ def test_the_doctor_passes_the_kernels_and_finds_a_forgotten_state(package, monk
     name = "flash_linear_attention"
     rule = product.flash_delta_rule
     list_cases = doctor._list_cases
-    monkeypatch.setattr(doctor, "_list_cases", lambda models: {name: list_cases(models)[name]})  # to save time
+    monkeypatch.setattr(doctor, "_list_cases", lambda *models: {name: list_cases(*models)[name]})  # to save time
     assert doctor.doctor("bfloat16") and f"ok     {name}: log-probs" in capsys.readouterr().out
     monkeypatch.setattr(product, "flash_delta_rule", forgetful)
     assert not doctor.doctor("bfloat16") and f"FAILED {name}: log-probs" in capsys.readouterr().out
