@@ -22,10 +22,12 @@ def draw(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).bfloat16()
 
 
-@pytest.mark.parametrize("num_tokens", [1, 3, 4, 7, 8, 9])
-def test_a_product_of_few_tokens_is_the_exact_one_rounded_once(num_tokens):
-    inputs, weight = draw(1, num_tokens, 160)[0], draw(108, 160)
-    linear.prepack_for_onednn([weight])
+@pytest.mark.parametrize("num_rows", [108, 112])  # only the second suits the product for AVX-512
+@pytest.mark.parametrize("num_tokens", [1, 3, 4, 7, 8, 9, 16, 17, 64, 65, 512])
+def test_a_product_is_the_exact_one_rounded_once(num_tokens, num_rows):
+    inputs, weight = draw(1, num_tokens, 160)[0], draw(num_rows, 160)
+    if num_tokens < 512:  # as in decoding
+        linear.prepack_for_onednn([weight])
     with compiling_on_cpu(True):
         outputs = linear.project(inputs, weight)
     torch.testing.assert_close(outputs.double(), inputs.double() @ weight.double().T, atol=1e-5, rtol=2**-8)

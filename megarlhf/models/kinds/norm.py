@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megarlhf.models.kernels import Unmet
+from megarlhf.models.kernels import Unmet, fused
 from megarlhf.models.kinds.kind import ActivationBytes, LayerKind, PassSizes
 from megarlhf.models.layers.module_builder import ModuleBuilder
 from megarlhf.parallel import tensor_parallel
@@ -57,9 +57,18 @@ class RMSNormModule(nn.Module):
     def _normalize(self, states: Tensor, weight: Tensor) -> Tensor:
         if self._kind.zero_centered:  # in bf16, adding one would round most of the weight away
             scale = 1 + weight.float()
-            return F.rms_norm(states.float().contiguous(), weight.shape, scale, self._kind.eps).to(states.dtype)
+            return _rms_norm(states.float().contiguous(), scale, self._kind.eps).to(states.dtype)
         # For a norm of the keys, a view would keep all of the layer's QKV product alive until backward.
-        return F.rms_norm(states.contiguous(), weight.shape, weight, self._kind.eps)
+        return _rms_norm(states.contiguous(), weight, self._kind.eps)
+
+
+def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Return PyTorch's RMS norm. That is one kernel on a GPU, but a dozen on a CPU, unless it is compiled."""
+    norm = _fused_rms_norm if states.is_cpu else F.rms_norm
+    return norm(states, weight.shape, weight, eps)
+
+
+_fused_rms_norm = fused(F.rms_norm)
 
 
 class _HeadNorm(RMSNormModule):

@@ -17,17 +17,17 @@ from megarlhf.models.kernels import compile_function
 _compiled = cache(compile_function)
 
 
-def attend_tile(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def attend_tile(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     """Return a tile's output. The queries, keys and values are `[tokens, heads, head_dim]`."""
-    probs = _probs(_by_kv_head(query, key), key.transpose(0, 1), mask)
+    probs = _probs(_by_kv_head(query, key), key.transpose(0, 1), bias)
     return _by_token(probs @ value.transpose(0, 1), query)
 
 
-def tile_gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+def tile_gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     """Return the gradients of a tile's queries, keys and values."""
     queries, grads = _by_kv_head(query, key), _by_kv_head(grad, key)
     keys, values = key.transpose(0, 1), value.transpose(0, 1)
-    probs = _probs(queries, keys, mask)
+    probs = _probs(queries, keys, bias)
     grad_scores = _compiled(_softmax_gradient)(probs, grads @ values.mT, 1 / math.sqrt(query.shape[2]))
     grad_key, grad_value = grad_scores.mT @ queries, probs.mT @ grads
     return _by_token(grad_scores @ keys, query), grad_key.transpose(0, 1), grad_value.transpose(0, 1)
@@ -41,17 +41,17 @@ def _by_token(by_kv_head: Tensor, query: Tensor) -> Tensor:
     return by_kv_head.view(query.shape[1], len(query), -1).transpose(0, 1)
 
 
-def _probs(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+def _probs(queries: Tensor, keys: Tensor, bias: Tensor) -> Tensor:
     rounded = queries @ keys.mT
     remainder = torch.baddbmm(rounded, queries, keys.mT, beta=-1)
-    by_head = (-1, *mask.shape)
+    by_head = (-1, *bias.shape)
     scale = 1 / math.sqrt(queries.shape[2])
-    return _compiled(_masked_softmax)(rounded.view(by_head), remainder.view(by_head), mask, scale).view(rounded.shape)
+    return _compiled(_masked_softmax)(rounded.view(by_head), remainder.view(by_head), bias, scale).view(rounded.shape)
 
 
-def _masked_softmax(rounded: Tensor, remainder: Tensor, mask: Tensor, scale: float) -> Tensor:
-    scores = (rounded.float() + remainder) * scale
-    return scores.masked_fill(~mask, -math.inf).softmax(2).to(rounded.dtype)
+def _masked_softmax(rounded: Tensor, remainder: Tensor, bias: Tensor, scale: float) -> Tensor:
+    scores = (rounded.float() + remainder) * scale + bias  # compiled code is slow to read a mask of booleans
+    return scores.softmax(2).to(rounded.dtype)
 
 
 def _softmax_gradient(probs: Tensor, grad_probs: Tensor, scale: float) -> Tensor:

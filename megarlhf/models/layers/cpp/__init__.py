@@ -1,4 +1,4 @@
-"""The C++ of compiled decoding on a CPU, for the two products that PyTorch has no fast bf16 kernel for."""
+"""The C++ of compiled decoding on a CPU, for the products that PyTorch has no fast bf16 kernel for."""
 
 import ctypes
 import subprocess

@@ -1,4 +1,6 @@
 // A linear layer in bf16 for a few tokens, which costs no more than reading its weight once. Sums are in fp32.
+//
+// It needs no bf16 instructions, and is compiled with WIDTH, a multiple of 32.
 
 #include <vector>
 
@@ -17,12 +19,12 @@ static inline uint16_t round_to_bf16(float value) {
   return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-// From inputs [num_tokens, width] and weight [num_rows, width], fill outputs [num_tokens, num_rows]. `width` is a
-// multiple of 32, and `num_rows` one of ROWS.
+// From inputs [num_tokens, WIDTH] and weight [num_rows, WIDTH], fill outputs [num_tokens, num_rows]. `num_rows` is a
+// multiple of ROWS.
 extern "C" void project(const Words* inputs, const Words* weight, uint16_t* outputs, int64_t num_tokens,
-                        int64_t num_rows, int64_t width, int64_t num_threads) {
-  const int64_t parts = width / 32;
-  std::vector<float> widened((num_tokens + TOKENS - 1) / TOKENS * TOKENS * width);
+                        int64_t num_rows, int64_t num_threads) {
+  constexpr int64_t parts = WIDTH / 32;
+  std::vector<float> widened((num_tokens + TOKENS - 1) / TOKENS * TOKENS * WIDTH);
   Floats* wide_inputs = (Floats*)widened.data();
   for (int64_t at = 0; at < num_tokens * parts; at++) {
     wide_inputs[2 * at] = even_elements(inputs[at]);
