@@ -4,6 +4,7 @@ import pytest
 import torch
 from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 
+from megarlhf.models.kinds import norm
 from megarlhf.models.layers import flash_attention, lm_head, rotary
 from megarlhf.models.layers.activations import ClampedSwiGLU, activate, geglu, swiglu
 from megarlhf.models.layers.attention_options import AttentionOptions
@@ -89,6 +90,7 @@ FUSED_CALLS = {
     kernel_name(sampling._perturb): call_perturb,
     kernel_name(sampling._log_masses): call_log_masses,
 }
+FUSED_ON_CPUS_ONLY = {kernel_name(norm._cpu_rms_norm)}  # a GPU has a kernel of PyTorch's for it
 MEGATRON_CALLS = {kernel_name(bias_swiglu_impl): call_swiglu}  # `kernels.compile` switches it on
 
 # A rank's query heads, its KV heads, the width of a key, and how many of a latent's columns only keys have.
@@ -125,7 +127,7 @@ def assert_fit_an_h100(cubins):
 
 
 def test_no_kernel_is_left_out():
-    assert find_kernels(FUSED) == FUSED_CALLS.keys()
+    assert find_kernels(FUSED) == FUSED_CALLS.keys() | FUSED_ON_CPUS_ONLY
     assert find_kernels(TRITON) == {kernel_name(paged_attention.paged_attention_kernel)}
 
 

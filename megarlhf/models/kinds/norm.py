@@ -64,11 +64,14 @@ class RMSNormModule(nn.Module):
 
 def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Return PyTorch's RMS norm. That is one kernel on a GPU, but a dozen on a CPU, unless it is compiled."""
-    norm = _fused_rms_norm if states.is_cpu else F.rms_norm
-    return norm(states, weight.shape, weight, eps)
+    if states.is_cpu:
+        return _cpu_rms_norm(states, weight, eps)
+    return F.rms_norm(states, weight.shape, weight, eps)
 
 
-_fused_rms_norm = fused(F.rms_norm)
+@fused
+def _cpu_rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(states, weight.shape, weight, eps)
 
 
 class _HeadNorm(RMSNormModule):
