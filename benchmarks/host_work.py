@@ -13,6 +13,7 @@ import random
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoTokenizer, LlamaConfig
 
+from megarlhf.commands.console import imports_hidden_from_gc
 from megarlhf.config.load import load_config
 from megarlhf.engine import base_role
 from megarlhf.engine.optim.optimizer import Optimizer
@@ -89,6 +91,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=size)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    with imports_hidden_from_gc():  # as in `megarlhf train`
+        import_module("megarlhf.run.loop")
     with tempfile.TemporaryDirectory() as folder:
         leave_out_the_model(write_inputs(Path(folder), gsm8k_rows(arguments.data, arguments.prompts)))
         settings = [f"model.path={folder}", "model.random_weights=true", f"data.train_files={folder}/prompts.jsonl"]

@@ -216,6 +216,7 @@ class Packer:
 
     def _slice_groups(self, groups: Sequence[Group]) -> Iterator[GroupSlice]:
         """Yield each group whole or, if it is too large for a micro-batch, in slices that each repeat its prompt."""
+        capacity = self.capacity
         next_output = 0
         first_response = 0
         for number, group in enumerate(groups):
@@ -226,12 +227,12 @@ class Packer:
                 if not num_outputs:
                     continue
                 num_inputs = Response.of(response).num_inputs if self.per_token else len(response)
-                if len(group.prompt) + num_inputs > self.capacity:
+                if len(group.prompt) + num_inputs > capacity:
                     raise UserError(
                         f"Group {number} has a sequence of {len(group.prompt) + len(response)} tokens, and a "
-                        f"micro-batch holds {self.capacity}. Raise the limit on tokens per GPU."
+                        f"micro-batch holds {capacity}. Raise the limit on tokens per GPU."
                     )
-                if num_tokens + num_inputs > self.capacity:
+                if num_tokens + num_inputs > capacity:
                     yield GroupSlice(group, responses, num_tokens)
                     responses = []
                     num_tokens = len(group.prompt)
