@@ -1,4 +1,4 @@
-"""`kernels.compile` on CPU ranks, in bf16: the C++ products, attention's tiles, and whole compiled layers."""
+"""`kernels.compile` on CPU ranks, in bf16: the C++ products and attention, and whole compiled layers."""
 
 from dataclasses import replace
 
@@ -9,10 +9,11 @@ from megarlhf import Layout
 from megarlhf.models.kernels import compiling_on_cpu, unmet_requirement
 from megarlhf.models.layers import linear
 from megarlhf.models.layers.attention_options import AttentionOptions
+from megarlhf.models.layers.cpp_packed_attention import CppAttention
 from megarlhf.rollout import compiled_layers
 from megarlhf.rollout.cpp_attention import attend_in_place
 from tests.support import families
-from tests.support.attention import plain_softmax
+from tests.support.attention import SEGMENTS, heads, kept_for_backward, plain_attention, plain_softmax
 from tests.support.specimens import TextSpecimen
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(unmet_requirement("compile")), reason="needs a C++ compiler")]
@@ -46,6 +47,33 @@ def test_paged_attention_equals_the_formula(softcap, has_sinks):
     torch.testing.assert_close(found.double(), expected, atol=1e-5, rtol=2**-8)
 
 
+@pytest.mark.parametrize("sharpness", [1, 32])  # at 32, most scores are too low for their exponential to count
+@pytest.mark.parametrize("window", [None, 1, 5, 128, 155])
+def test_packed_attention_and_its_gradients_are_the_exact_ones_rounded_once(window, sharpness):
+    query, key, value = heads("cpu", torch.bfloat16)
+    inputs = [query * sharpness, key, value]
+    exact_inputs = [states.double() for states in inputs]
+    grad = draw(1, *query.shape)[0]
+    found = CppAttention(SEGMENTS, window)(0, *inputs)
+    expected = plain_attention(*exact_inputs, AttentionOptions(window))
+    torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=2**-8)
+    torch.testing.assert_close(
+        [gradient.double() for gradient in torch.autograd.grad(found, inputs, grad)],
+        list(torch.autograd.grad(expected, exact_inputs, grad.double())),
+        atol=1e-4 * sharpness,
+        rtol=2**-8,
+    )
+
+
+def test_packed_attention_passes_a_nan_on_and_keeps_only_its_inputs():
+    query, key, value = (states.detach() for states in heads("cpu", torch.bfloat16))
+    key[302, 1, 0] = torch.nan  # in a response, which ends with token 304
+    is_nan = CppAttention(SEGMENTS)(0, query, key, value).isnan().all(2)
+    assert is_nan.nonzero().tolist() == [[token, head] for token in (302, 303, 304) for head in (3, 4, 5)]
+    kept, _ = kept_for_backward(lambda segments, *_: CppAttention(segments), "cpu", torch.bfloat16)
+    assert kept == query.nbytes + key.nbytes + value.nbytes
+
+
 def test_training_comes_near_transformers_and_compiled_decoding_near_the_trainer(tmp_path, monkeypatch):
     sizes = {"hidden_size": 256, "head_dim": 16, "intermediate_size": 64, "use_sliding_window": True}
     specimen = TextSpecimen("qwen3", sizes | {"sliding_window": 5, "max_window_layers": 2})
@@ -55,6 +83,10 @@ def test_training_comes_near_transformers_and_compiled_decoding_near_the_trainer
     step = compiled_layers._compiled_step
     monkeypatch.setattr(compiled_layers, "_compiled_step", lambda: compiled_calls.append(1) or step())
 
+    kernels_run = set()
+    run_kernel = CppAttention.run_kernel
+    monkeypatch.setattr(CppAttention, "run_kernel", lambda *call: kernels_run.add(call[1]) or run_kernel(*call))
+
     result = families.learn(path, Layout(), dtype=torch.bfloat16)
     rollout, trainers = families.play(path, dtype=torch.bfloat16)
     log_probs, gradients = families.learned_by_transformers(path)
@@ -63,3 +95,4 @@ def test_training_comes_near_transformers_and_compiled_decoding_near_the_trainer
     assert result["updates"][0]["grad_norm"] == pytest.approx(norm, rel=0.01)
     torch.testing.assert_close(rollout.log_probs, trainers, atol=0.1, rtol=0)
     assert len(compiled_calls) == 3 * rollout.decoding_steps and log_probs.std() > 0.5
+    assert kernels_run == {"attend", "differentiate"}

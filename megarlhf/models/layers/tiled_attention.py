@@ -13,8 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarlhf.models.kernels import is_fusing
-from megarlhf.models.layers import bf16_tiles
 from megarlhf.models.layers.attention_options import PLAIN_ATTENTION, AttentionOptions, explicit_attention
 from megarlhf.models.layers.segments import Segment, last_tokens, with_spans
 from megarlhf.parallel.device import to_device
@@ -132,14 +130,8 @@ class _TileByTile(torch.autograd.Function):
     ) -> Tensor:
         options = AttentionOptions(softcap=softcap, sinks=sinks)
         output = torch.empty_like(query)
-        ctx.by_bf16_products = (
-            query.dtype == torch.bfloat16 and query.is_cpu and is_fusing() and options.has_plain_softmax
-        )
         for tile in tiling.tiles:
             inputs = (query[tile.queries], tile.gather(key), tile.gather(value))
-            if ctx.by_bf16_products:
-                output[tile.queries] = bf16_tiles.attend_tile(*inputs, tiling.bias(tile))
-                continue
             q, k, v = (states.transpose(0, 1)[None] for states in inputs)  # `[1, heads, tokens, head_dim]`
             if options.has_plain_softmax:
                 tile_output = F.scaled_dot_product_attention(q, k, v, tiling.mask(tile), enable_gqa=True)
@@ -157,25 +149,14 @@ class _TileByTile(torch.autograd.Function):
         compute_dtype = torch.promote_types(dtype, torch.float32)
         *states, sinks = ctx.saved_tensors
         options = AttentionOptions(softcap=ctx.softcap, sinks=sinks)
-        query, key, value, grad = (
-            tensor.to(dtype if ctx.by_bf16_products else compute_dtype) for tensor in (*states, grad)
-        )
+        query, key, value, grad = (tensor.to(compute_dtype) for tensor in (*states, grad))
         grad_query = torch.empty_like(query)
-        grad_key = torch.zeros_like(key, dtype=compute_dtype)
-        grad_value = torch.zeros_like(value, dtype=compute_dtype)
+        grad_key = torch.zeros_like(key)
+        grad_value = torch.zeros_like(value)
         grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=compute_dtype)
         for tile in ctx.tiling.tiles:
-            inputs = (
-                grad[tile.queries],
-                query[tile.queries],
-                tile.gather(key),
-                tile.gather(value),
-                ctx.tiling.bias(tile),
-            )
-            if ctx.by_bf16_products:
-                gradients = _TileGradients(*bf16_tiles.tile_gradients(*inputs))
-            else:
-                gradients = _tile_gradients(*inputs, options)
+            inputs = (grad[tile.queries], query[tile.queries], tile.gather(key), tile.gather(value))
+            gradients = _tile_gradients(*inputs, ctx.tiling.bias(tile), options)
             grad_query[tile.queries] = gradients.query
             tile.scatter_add(grad_key, gradients.key)
             tile.scatter_add(grad_value, gradients.value)

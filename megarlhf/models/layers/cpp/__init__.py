@@ -1,4 +1,4 @@
-"""The C++ of compiled decoding on a CPU, for the products that PyTorch has no fast bf16 kernel for."""
+"""The C++ of `kernels.compile` on a CPU: products and attention, for which PyTorch has no fast bf16 kernel."""
 
 import ctypes
 import subprocess
@@ -20,10 +20,10 @@ def cpp_function(file: str, name: str, num_arguments: int, **constants: int) -> 
 
 @cache
 def _compile(file: str, **constants: int) -> ctypes.CDLL:
-    """Compile a file for this very processor, which takes under a second, and load it."""
+    """Compile a file for this very processor, which takes a second or two, and load it."""
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "library.so")
-        options = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
+        options = ["-std=gnu++17", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
         options += [f"-D{name}={value}" for name, value in constants.items()]
         subprocess.run([cpp_compiler(), *options, Path(__file__).with_name(file), "-o", library], check=True)
         return ctypes.CDLL(str(library))
