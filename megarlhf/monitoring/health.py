@@ -32,6 +32,10 @@ class HealthMonitor:
     rewards: list[float] = field(default_factory=list)  # of the steps since the last validation
     validations: list[list[float]] = field(default_factory=list)  # the last ones: [mean reward before it, its score]
     equal_scores: list[bool] = field(default_factory=list)  # for the last steps, whether no response stood out
+    # Under partial rollouts, whose steps may end few groups, the groups of the last steps that were equal in score, and
+    # those that dynamic sampling has dropped since the last update.
+    equal_groups_in_a_row: int = 0
+    dropped_groups_in_a_row: int = 0
     standing: list[str] = field(default_factory=list)  # the names of the warnings whose cause still lasts
 
     def check(self, step: int, metrics: dict[str, float], reward_tag: str, num_tokens: int = 1) -> None:
@@ -41,10 +45,12 @@ class HealthMonitor:
         """
         is_first_update = self.first_entropy is None
         self._update(metrics, reward_tag)
+        num_places = metrics.get("partial/trained_groups", 0) + metrics.get("partial/unfinished_groups", 0)
         warnings = {
+            "all_dropped": self._all_dropped_warning(num_places),
             "clip_fraction": self._clip_fraction_warning(),
             "entropy": self._entropy_warning(),
-            "equal_scores": self._equal_scores_warning(),
+            "equal_scores": self._equal_scores_warning(num_places),
             "out_of_rounds": _out_of_rounds_warning(metrics),
             "unlikely_log": _unlikely_log_warning(metrics, num_tokens) if is_first_update else None,
             "validation": self._validation_warning(),
@@ -66,6 +72,12 @@ class HealthMonitor:
             equal_in_batch = differ_by_rounding(metrics["critic/score/min"], metrics["critic/score/max"])
             equal_in_each_group = metrics.get("critic/score/equal_groups") == 1
             self.equal_scores = _slide(self.equal_scores, equal_in_batch or equal_in_each_group, _WINDOW_STEPS)
+            num_scored = int(metrics.get("filter_groups/sampled", metrics.get("partial/trained_groups", 0)))
+            self.equal_groups_in_a_row = self.equal_groups_in_a_row + num_scored if self.equal_scores[-1] else 0
+        if metrics.get("partial/trained_groups") == 0:
+            self.dropped_groups_in_a_row += int(metrics.get("filter_groups/dropped_equal", 0))
+        else:
+            self.dropped_groups_in_a_row = 0
         if reward_tag in metrics:
             self.rewards.append(metrics[reward_tag])
         if "val/score" in metrics and self.rewards:
@@ -94,9 +106,19 @@ class HealthMonitor:
             return f"{clip_fraction:.0%} of tokens are clipped. Lower actor.optim.lr or actor.ppo_epochs."
         return None
 
-    def _equal_scores_warning(self) -> str | None:
+    def _all_dropped_warning(self, num_places: float) -> str | None:
+        """Return a warning if partial rollouts have finished a batch of groups, and dynamic sampling has kept none."""
+        if self.dropped_groups_in_a_row < max(num_places, 1):
+            return None
+        return (
+            f"none of the last {self.dropped_groups_in_a_row} finished groups differs in "
+            "algorithm.filter_groups.metric, so their steps had no update. The prompts may be too hard or too easy. "
+            "Change them, or raise rollout.n."
+        )
+
+    def _equal_scores_warning(self, num_places: float) -> str | None:
         """Return a warning if the scores of the last steps give nothing to learn from."""
-        if self.equal_scores and all(self.equal_scores):
+        if self.equal_scores and all(self.equal_scores) and self.equal_groups_in_a_row >= num_places:
             return (
                 "no response scored differently from the others to its prompt, so none can be preferred. "
                 "Read the responses, and check the reward and data.max_response_length."

@@ -21,6 +21,7 @@ from megarlhf.monitoring.panels import KL_TAG, MEAN_REWARD_TAG, kl_limits, rewar
 _EVENT_TEXTS = {
     "guard/rolled_back_to": "The guard rolled back to step {}",
     "guard/stopped_with": "The guard stopped the run, with the model of step {}",
+    "warning/all_dropped": "Dynamic sampling dropped all groups that were finished",
     "warning/entropy": "Entropy collapsed",
     "warning/clip_fraction": "Many tokens are clipped",
     "warning/equal_scores": "No response scored differently from the others to its prompt",

@@ -20,12 +20,15 @@ class Panel:
     parts: tuple[Part, ...] = ()  # a task with any of these may log it; with none given, every task may
     needs_episodes: bool = False
     needs_group_filter: bool = False
+    needs_partial_rollouts: bool = False
 
     def applies_to(self, config: Config) -> bool:
         """Return whether a run's task may log this panel's metrics."""
         if self.needs_episodes and not config.runs_episodes:
             return False
         if self.needs_group_filter and not config.filters_groups:
+            return False
+        if self.needs_partial_rollouts and not config.rollout.tokens_per_step:
             return False
         return not self.parts or config.has(*self.parts)
 
@@ -80,6 +83,11 @@ PANELS = (
             "filter_groups/kept_equal": "kept though equal",
         },
         needs_group_filter=True,
+    ),
+    Panel(
+        "Groups in partial rollouts",
+        {"partial/trained_groups": "trained", "partial/unfinished_groups": "unfinished"},
+        needs_partial_rollouts=True,
     ),
     KL_PANEL,
     Panel("Entropy", {"actor/entropy": "training"}, parts=_POLICY_GRADIENT_LOSSES),

@@ -37,7 +37,7 @@ from megarlhf.tasks.batch import Metrics
 
 log = logging.getLogger(__name__)
 
-# Unfinished groups cannot go on under other values of these, nor if one of those files is added or left out.
+# Unfinished groups cannot go on under other values of these, nor with files of other names; those may be moved.
 _SETTINGS_OF_UNFINISHED = ("rollout.n", "data.max_response_length", "actor.moe.replay_routing")
 _FILES_OF_UNFINISHED = ("rollout.env", "rollout.tools")
 
@@ -195,6 +195,8 @@ class TrainingLoop:
         self._leave_unfinished_groups()
         if self._last_step:
             self._export(stopped=verdict == Verdict.STOP)
+        if self._last_step and verdict != Verdict.STOP and not self._runner.trained_roles["actor"].progress.updates:
+            log.warning("That model equals the starting one: the actor has had no update. Train for more steps.")
         if verdict == Verdict.STOP:
             self._folder.set_status("stopped", self._step, self._guard.reason, good_step=self._guard.state.good)
         else:
@@ -208,11 +210,9 @@ class TrainingLoop:
         if not partial_rollouts.unfinished:
             return
         if self._saver.saved_step == self._step:
-            log.info(
-                "%d groups are unfinished. They go on if you ask for more steps.", len(partial_rollouts.unfinished)
-            )
+            log.info("The unfinished groups (%d) go on if you ask for more steps.", len(partial_rollouts.unfinished))
         else:
-            log.info("%d groups are unfinished, and are not trained on.", partial_rollouts.discard())
+            log.info("The unfinished groups (%d) are not trained on.", partial_rollouts.discard())
 
     def _save_if_due(self, recorder: Recorder, metrics: Metrics, pausing: bool) -> None:
         """Save a checkpoint if the settings, a best validation, a pause, the end or the clock call for one."""
@@ -310,7 +310,7 @@ class TrainingLoop:
         with activity.during("rollback"):
             restore_roles(self._runner.trained_roles, checkpoint)
             if num_discarded := self._runner.partial_rollouts.discard():  # the rejected weights have sampled them
-                log.warning("The %d unfinished groups are discarded.", num_discarded)
+                log.warning("The unfinished groups (%d) are discarded.", num_discarded)
                 metrics["partial/discarded_groups"] = num_discarded
         self._runner.scale_actor_lr(state.lr_scale)
 
@@ -363,13 +363,17 @@ class TrainingLoop:
         """Take up the groups that a checkpoint's step left unfinished, unless they no longer fit the settings."""
         groups = world().sync_errors(lambda: read_unfinished_groups(checkpoint.folder, self._inputs.train))
         changed = [key for key in _SETTINGS_OF_UNFINISHED if saved_settings[key] != self._config.get(key)]
-        changed += [key for key in _FILES_OF_UNFINISHED if bool(saved_settings[key]) != bool(self._config.get(key))]
+        changed += [
+            key
+            for key in _FILES_OF_UNFINISHED
+            if Path(saved_settings[key] or "").name != Path(self._config.get(key) or "").name
+        ]
         partial_rollouts = self._runner.partial_rollouts
         partial_rollouts.unfinished = groups
         if groups and changed:
             partial_rollouts.discard()
             log.warning(
-                "The checkpoint's %d unfinished groups are discarded, since %s has changed.", len(groups), changed[0]
+                "The checkpoint's unfinished groups (%d) are discarded, since %s has changed.", len(groups), changed[0]
             )
 
 

@@ -11,6 +11,7 @@ import torch
 
 from megarlhf import Group, UserError
 from megarlhf.commands.export import export_checkpoint
+from megarlhf.monitoring.health import HealthMonitor
 from tests.support import cases, checks, oracle, partial
 from tests.support.launch import on_ranks
 from tests.support.plain import adamw, descend
@@ -146,7 +147,7 @@ def test_each_environment_is_made_once_and_closed_once_also_if_it_is_left_unfini
     metrics, _ = cases.run(partial.episode_settings(world, tmp_path / "run", "rollout.tokens_per_step=7"))
     events = Counter((tmp_path / "log").read_text().split())
     assert events["open"] == events["close"] > 2 * sum(line["partial/trained_groups"] for line in metrics) + 1
-    assert f"{metrics[-1]['partial/unfinished_groups']} groups are unfinished, and are not trained on" in caplog.text
+    assert f"unfinished groups ({metrics[-1]['partial/unfinished_groups']}) are not trained on" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -206,7 +207,43 @@ def test_a_resume_without_the_limit_finishes_the_groups_and_one_with_another_n_d
     _, (_, lines) = cases.run(partial.settings(world, tmp_path / "whole", f"{WHOLE} trainer.total_steps=2"))
     assert first["partial/unfinished_groups"] > 0 and len(groups_of(lines)) == 4
     cases.run(partial.settings(world, tmp_path / "other", "rollout.n=3 trainer.total_steps=2"))
-    assert f"{first['partial/unfinished_groups']} unfinished groups are discarded, since rollout.n" in caplog.text
+    assert f"unfinished groups ({first['partial/unfinished_groups']}) are discarded, since rollout.n" in caplog.text
+
+
+def test_a_resume_with_another_environment_discards_the_episodes_even_if_their_file_is_gone(world, tmp_path, caplog):
+    old = tmp_path / "old.py"
+    shutil.copy(world / "user_code.py", old)
+    settings = partial.episode_settings(world, tmp_path / "run", f"rollout.env={old}:Game")
+    ((first,), _) = cases.one_step(settings)
+    assert '"env": "' in (tmp_path / "run/checkpoints/step_1/unfinished/groups.json").read_text()
+    new = old.rename(tmp_path / "new.py")
+    metrics, rollouts = cases.run(partial.episode_settings(world, tmp_path / "run", f"rollout.env={new}:Game"))
+    assert f"unfinished groups ({first['partial/unfinished_groups']}) are discarded, since rollout.env" in caplog.text
+    assert metrics[1].get("partial/staleness/max", 0) == 0
+    endings = {line["ending"] for lines in rollouts for line in lines}
+    assert endings and "env_error" not in endings
+
+
+def test_a_run_that_finishes_no_group_says_that_it_has_not_trained(world, tmp_path, caplog):
+    metrics, _ = cases.run(partial.settings(world, tmp_path, "rollout.tokens_per_step=1 trainer.total_steps=1"))
+    assert metrics[-1]["partial/trained_groups"] == 0 and "the actor has had no update" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["equal_scores", "all_dropped"])
+def test_a_warning_about_equal_groups_waits_for_a_batch_of_them(name):
+    def warns(finished, score_spread):
+        dropped = finished if name == "all_dropped" and not score_spread else 0
+        metrics = {"partial/trained_groups": finished - dropped, "partial/unfinished_groups": 8 - finished + dropped}
+        if name == "all_dropped":
+            metrics["filter_groups/dropped_equal"] = dropped
+        elif finished:
+            metrics |= {"critic/score/min": 0, "critic/score/max": score_spread}
+        health.check(1, metrics, "critic/score/mean")
+        return f"warning/{name}" in metrics
+
+    health = HealthMonitor()
+    assert [warns(finished, 0) for finished in (1, 0, 6, 1, 3)] == [False, False, False, True, False]
+    assert not warns(2, 1) and not health.standing and not warns(7, 0)
 
 
 def test_a_rollback_discards_the_unfinished_groups(world, tmp_path):
