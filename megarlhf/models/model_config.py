@@ -43,6 +43,8 @@ def load_model_config(folder: Path) -> ModelConfig:
         raise UserError(f"Transformers refuses config.json ({' '.join(str(error).split())}).") from None
     text = whole.get_text_config()
     text.tie_word_embeddings = whole.tie_word_embeddings
+    if not getattr(text, "is_causal", True):  # in any family, Transformers then lets a token see later ones
+        raise UserError("is_causal=false in config.json is for an embedding model, which cannot generate.")
 
     try:
         architecture = family.describe(text)

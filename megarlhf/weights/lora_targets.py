@@ -49,24 +49,26 @@ def select_modules(peft_names: Mapping[str, str], targets: Targets, excluded: Ta
     return frozenset(selected)
 
 
-def check_experts_alike(selected: Collection[str], all_modules: Collection[str]) -> None:
+def check_experts_alike(selected: Collection[str], peft_names: Mapping[str, str]) -> None:
     """Refuse adapters on a layer's routed experts, unless they are on every projection, or on every `down_proj`.
 
     Experts are stacked in two parameters, here and in Transformers. PEFT misreads an adapter of the first alone.
     """
     experts_by_layer = defaultdict(list)
-    for module in all_modules:
+    for module in peft_names:
         if expert := _ROUTED_EXPERT.fullmatch(module):
             experts_by_layer[expert["experts"]].append(module)
     for modules in experts_by_layer.values():
         adapted = [module for module in modules if module in selected]
+        down_projections = [module for module in modules if projection_of(module) == "down_proj"]
         if set(map(projection_of, adapted)) == {"down_proj"}:
-            modules = [module for module in modules if projection_of(module) == "down_proj"]
+            modules = down_projections
         if adapted and len(adapted) < len(modules):
             missing = next(module for module in modules if module not in selected)
             raise UserError(
-                f"{adapted[0]} is adapted, and {missing} is not. Adapt all of a layer's routed experts alike: in all "
-                "three projections, in down_proj alone, or in none."
+                f"{peft_names[adapted[0]]} is adapted, and {peft_names[missing]} is not. Adapt all of a layer's routed "
+                f"experts alike: in all three projections, in {projection_of(peft_names[down_projections[0]])} alone, "
+                "or in none."
             )
 
 
@@ -99,7 +101,7 @@ def _matcher(targets: Targets) -> Callable[[str], object]:
 
 
 def _describe_unmatched(target: Targets, peft_names: Mapping[str, str]) -> str:
-    projections = ", ".join(dict.fromkeys(map(projection_of, peft_names)))
+    projections = ", ".join(dict.fromkeys(map(projection_of, peft_names.values())))
     if isinstance(target, str):
         return (
             f"{target!r} matches no module. Text is a regular expression for a whole name, such as "

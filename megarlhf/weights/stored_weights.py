@@ -113,7 +113,7 @@ class StoredWeights:
         if missing := needed.keys() - self.headers.keys() - may_lack:
             problems.append(f"lacks {_list_keys(map(key_of, missing))}")
         if unused := self.headers.keys() - needed.keys() - {LM_HEAD}:
-            problems.append(f"has no use for {_list_keys(map(stored_key, unused))}")
+            problems.append(f"has more than it should: the model has no use for {_list_keys(map(stored_key, unused))}")
         if problems:
             kind = "a model with one score" if weight_map.scalar_head else "a language model"
             raise UserError(f"as {kind}, the checkpoint {' and '.join(problems)}. Check that it is of that kind.")

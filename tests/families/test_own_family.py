@@ -1,6 +1,7 @@
 """Adding a family from a file or by a call. test_families.py puts that of examples/lfm2.py through the whole suite."""
 
 import re
+import runpy
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from megarlhf.user_code.imports import import_file
 from tests.support import cases, oracle
 from tests.support.families import USERS_FILE, ppo_settings, write_inputs
 from tests.support.processes import ROOT
-from tests.support.specimens import GROUPS, USERS_SPECIMEN
+from tests.support.specimens import GROUPS, TEXT_SPECIMENS, USERS_SPECIMEN
 
 WHOLE_HEADS = """
 from dataclasses import dataclass
@@ -124,5 +125,22 @@ def test_the_manuals_family_computes_what_transformers_does(tmp_path):
     use_family_file(str(tmp_path / "family.py"))
     specimen = replace(USERS_SPECIMEN, model_type="smollm3", config={"no_rope_layer_interval": 2})
     path = specimen.save(tmp_path / "model")
+    expected, _ = oracle.log_probs_and_entropy(oracle.load(path), GROUPS)
+    torch.testing.assert_close(torch.cat(build_actor(path).log_probs(GROUPS)), expected.detach(), atol=2e-5, rtol=0)
+
+
+def test_the_comparison_with_transformers_shows_a_wrong_family(zoo, tmp_path):
+    largest_difference = runpy.run_path(str(ROOT / "examples/compare_with_transformers.py"))["largest_difference"]
+    assert largest_difference(str(zoo / "llama")) < 1e-3
+    (tmp_path / "family.py").write_text(
+        WHOLE_HEADS.replace("from_config(config), MLP", "from_config(config, window=4), MLP")
+    )
+    use_family_file(str(tmp_path / "family.py"))
+    assert largest_difference(str(zoo / "llama")) > 1e-2
+
+
+def test_a_key_that_transformers_ignores_in_a_family_changes_nothing(tmp_path):
+    (specimen,) = (specimen for specimen in TEXT_SPECIMENS if specimen.model_type == "qwen3_moe")
+    path = replace(specimen, config=specimen.config | {"shared_expert_intermediate_size": 8}).save(tmp_path)
     expected, _ = oracle.log_probs_and_entropy(oracle.load(path), GROUPS)
     torch.testing.assert_close(torch.cat(build_actor(path).log_probs(GROUPS)), expected.detach(), atol=2e-5, rtol=0)

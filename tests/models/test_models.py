@@ -85,6 +85,8 @@ def store_head(offset):
         (build_actor, "llama", None, {"rope_parameters": {"rope_type": "odd"}}, "default, linear, llama3, yarn"),
         (build_actor, "llama", None, {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         (build_actor, "llama", None, {"hidden_act": "gelu"}, "Supported: silu"),
+        (build_actor, "llama", None, {"is_causal": False}, "is_causal=false.*cannot generate"),
+        (build_actor, "deepseek", None, {"n_group": 7, "topk_group": 1}, "do not make 7 equal groups"),
         (build_actor, "llama", None, {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         (build_actor, "deepseek", None, {"scoring_func": "softmax"}, "scoring_func=softmax is not supported"),
         (build_actor, "qwen3_moe", None, {"use_sliding_window": True, "sliding_window": -4}, "a window of -4"),

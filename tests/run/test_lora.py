@@ -22,6 +22,7 @@ from tests.support import lora, oracle
 from tests.support.mock_hub import MockHub
 from tests.support.settings import config_of
 from tests.support.small_run import SETTINGS, contents_of, copy_inputs, train_in
+from tests.support.specimens import TEXT_SPECIMENS
 from tests.weights.test_hub import point_client_at
 
 LORA = "actor.lora.rank=2 critic.lora.rank=3 trainer.save_freq=2 trainer.total_steps=2"
@@ -131,6 +132,16 @@ def test_settings_that_cannot_work_are_refused(overrides, message):
 def test_targets_that_cannot_work_are_refused(zoo, targets, message):
     with pytest.raises(UserError, match=f"actor.lora.target_modules: .*{message}"):
         opened(zoo / "qwen3_moe", rank=2, target_modules=targets)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [("gate_proj", r"o_proj, w1, w3, w2\.$"), ("w1", r"0\.w1 is adapted.*0\.w3 is not.*in w2 alone")],
+)
+def test_a_refusal_names_the_modules_as_the_checkpoint_does(tmp_path, target, message):
+    (mixtral,) = (specimen for specimen in TEXT_SPECIMENS if specimen.model_type == "mixtral")
+    with pytest.raises(UserError, match=message):
+        opened(mixtral.save(tmp_path), rank=2, target_modules=[target])
 
 
 def test_excluded_modules_get_no_adapter(zoo, caplog):

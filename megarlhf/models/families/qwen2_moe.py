@@ -11,9 +11,9 @@ from megarlhf.models.kinds.kind import LayerKind
 from megarlhf.models.kinds.mlp import MLP
 
 
-def experts(config: Any, **features: Any) -> Experts:
+def experts(config: Any, has_shared_expert: bool = True, **features: Any) -> Experts:
     """Return a Qwen's MoE layer, with a gated shared expert if its family has one."""
-    if shared_size := getattr(config, "shared_expert_intermediate_size", None):
+    if has_shared_expert and (shared_size := config.shared_expert_intermediate_size):
         shared_expert = MLP.from_config(config, name="shared_expert", ffn_hidden_size=shared_size)
         features |= {"shared_expert": shared_expert, "shared_expert_gate": True}
     return Experts.from_config(
@@ -21,10 +21,10 @@ def experts(config: Any, **features: Any) -> Experts:
     )
 
 
-def mlp_layers(config: Any, norm_topk_prob: bool) -> list[LayerKind]:
+def mlp_layers(config: Any, norm_topk_prob: bool, has_shared_expert: bool = True) -> list[LayerKind]:
     """Return each layer's MLP: experts in every `decoder_sparse_step`th, unless it is among `mlp_only_layers`."""
     dense = MLP.from_config(config)
-    sparse = experts(config, norm_topk_prob=norm_topk_prob) if config.num_experts else dense
+    sparse = experts(config, has_shared_expert, norm_topk_prob=norm_topk_prob) if config.num_experts else dense
     return [
         dense if (index + 1) % config.decoder_sparse_step or index in config.mlp_only_layers else sparse
         for index in range(config.num_hidden_layers)

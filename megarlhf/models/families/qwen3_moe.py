@@ -12,7 +12,7 @@ from megarlhf.models.kinds.attention import Attention
 def describe(config: Any) -> Architecture:
     """Return the architecture of a Qwen3-MoE, from its Transformers config."""
     attention = Attention.from_config(config, window=config.sliding_window, **qwen3.attention_features(config))
-    mlps = qwen2_moe.mlp_layers(config, config.norm_topk_prob)
+    mlps = qwen2_moe.mlp_layers(config, config.norm_topk_prob, has_shared_expert=False)
     return pre_norm_decoder(config, in_every_layer(config, attention), mlps)
 
 

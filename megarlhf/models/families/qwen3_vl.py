@@ -22,7 +22,7 @@ def describe_dense(config: Any) -> Architecture:
 
 def describe_moe(config: Any) -> Architecture:
     """Return the architecture of the language model of a Qwen3-VL-MoE, from its Transformers config."""
-    return _describe(config, qwen2_moe.mlp_layers(config, norm_topk_prob=True))
+    return _describe(config, qwen2_moe.mlp_layers(config, norm_topk_prob=True, has_shared_expert=False))
 
 
 def _describe(config: Any, mlps: list[LayerKind]) -> Architecture:

@@ -65,6 +65,12 @@ class Experts(LayerKind):
         super().__post_init__()
         if self.top_k > self.num_experts:
             raise UserError(f"a token cannot choose {self.top_k} of {self.num_experts} experts. Check config.json.")
+        chooses_groups = self.group_top_k < self.num_groups
+        if chooses_groups and (self.num_experts % self.num_groups or self.num_experts < 2 * self.num_groups):
+            raise UserError(
+                f"{self.num_experts} experts do not make {self.num_groups} equal groups of two or more. "
+                "Check config.json."
+            )
 
     @classmethod
     def from_config(cls, config: Any, **features: Any) -> "Experts":
