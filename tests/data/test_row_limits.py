@@ -271,9 +271,15 @@ CAPPED = """
 import resource
 import sys
 
+import psutil
+
+import megarlhf.engine.base_role
+import megarlhf.run.datasets
 from megarlhf.cli import main
 
-resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
+# The libraries take 1.2 GiB of addresses, which makes 4 in all. With PyTorch's CUDA build, they alone take 3.6.
+limit = psutil.Process().memory_info().vms + int(2.75 * 2**30)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 main(sys.argv[1:])
 """
 
