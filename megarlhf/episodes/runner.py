@@ -107,6 +107,8 @@ class EpisodeRunner:
 
     def abandon(self, episodes: Sequence[tuple[Prompt, Episode | SuspendedEpisode]]) -> None:
         """Close the environments of those episodes that are suspended, and will never go on. The ranks share that."""
+        if not self._settings.env:
+            return
 
         async def close_all(share: Sequence[tuple[Prompt, Episode | SuspendedEpisode]]) -> list[BaseException | None]:
             workers = [self._workers_of(prompt, 0, one) for prompt, one in share if isinstance(one, SuspendedEpisode)]

@@ -32,10 +32,9 @@ class HealthMonitor:
     rewards: list[float] = field(default_factory=list)  # of the steps since the last validation
     validations: list[list[float]] = field(default_factory=list)  # the last ones: [mean reward before it, its score]
     equal_scores: list[bool] = field(default_factory=list)  # for the last steps, whether no response stood out
-    # Under partial rollouts, whose steps may end few groups, the groups of the last steps that were equal in score, and
-    # those that dynamic sampling has dropped since the last update.
-    equal_groups_in_a_row: int = 0
-    dropped_groups_in_a_row: int = 0
+    # A step of partial rollouts may finish only a few groups, so two warnings count groups over several steps.
+    equal_groups_in_a_row: int = 0  # scored since the last step in which a response stood out
+    dropped_groups_in_a_row: int = 0  # dropped by dynamic sampling since the last update
     standing: list[str] = field(default_factory=list)  # the names of the warnings whose cause still lasts
 
     def check(self, step: int, metrics: dict[str, float], reward_tag: str, num_tokens: int = 1) -> None:
@@ -45,12 +44,13 @@ class HealthMonitor:
         """
         is_first_update = self.first_entropy is None
         self._update(metrics, reward_tag)
-        num_places = metrics.get("partial/trained_groups", 0) + metrics.get("partial/unfinished_groups", 0)
+        # Without partial rollouts this is 0, and no warning waits for more groups.
+        groups_in_step = metrics.get("partial/trained_groups", 0) + metrics.get("partial/unfinished_groups", 0)
         warnings = {
-            "all_dropped": self._all_dropped_warning(num_places),
+            "all_dropped": self._all_dropped_warning(groups_in_step),
             "clip_fraction": self._clip_fraction_warning(),
             "entropy": self._entropy_warning(),
-            "equal_scores": self._equal_scores_warning(num_places),
+            "equal_scores": self._equal_scores_warning(groups_in_step),
             "out_of_rounds": _out_of_rounds_warning(metrics),
             "unlikely_log": _unlikely_log_warning(metrics, num_tokens) if is_first_update else None,
             "validation": self._validation_warning(),
@@ -106,9 +106,9 @@ class HealthMonitor:
             return f"{clip_fraction:.0%} of tokens are clipped. Lower actor.optim.lr or actor.ppo_epochs."
         return None
 
-    def _all_dropped_warning(self, num_places: float) -> str | None:
+    def _all_dropped_warning(self, groups_in_step: float) -> str | None:
         """Return a warning if partial rollouts have finished a batch of groups, and dynamic sampling has kept none."""
-        if self.dropped_groups_in_a_row < max(num_places, 1):
+        if self.dropped_groups_in_a_row < max(groups_in_step, 1):
             return None
         return (
             f"none of the last {self.dropped_groups_in_a_row} finished groups differs in "
@@ -116,9 +116,9 @@ class HealthMonitor:
             "Change them, or raise rollout.n."
         )
 
-    def _equal_scores_warning(self, num_places: float) -> str | None:
+    def _equal_scores_warning(self, groups_in_step: float) -> str | None:
         """Return a warning if the scores of the last steps give nothing to learn from."""
-        if self.equal_scores and all(self.equal_scores) and self.equal_groups_in_a_row >= num_places:
+        if self.equal_scores and all(self.equal_scores) and self.equal_groups_in_a_row >= groups_in_step:
             return (
                 "no response scored differently from the others to its prompt, so none can be preferred. "
                 "Read the responses, and check the reward and data.max_response_length."

@@ -77,7 +77,8 @@ class BatchCaller:
         self._left_out = LeftOutExtras(self._who)
         self._async_only_keys = _changed_async_only_keys(settings, times_plain_calls)
         self.counts: dict[str, float] = {}  # the last batch's "timeouts" and "failures"
-        # Partial rollouts score a few groups at a time. One bad group is then not to count as a whole bad batch.
+        # Partial rollouts score a few groups at a time, and set this to the number of responses in a whole batch.
+        # Failures and timeouts are measured against that, so that one bad group does not stop the run.
         self.full_batch_size = 0
         self._num_unscored_in_a_row = 0  # the calls of the last batches in which none gave a score
 
@@ -123,8 +124,8 @@ class BatchCaller:
         return calls[world().rank :: world().size], self._allowed_failures(len(calls))
 
     def _allowed_failures(self, num_calls: int) -> int:
-        is_small_part = self._num_unscored_in_a_row < self.full_batch_size
-        judged_calls = max(num_calls, self.full_batch_size) if is_small_part else num_calls
+        whole_batch_is_unscored = self._num_unscored_in_a_row >= self.full_batch_size
+        judged_calls = num_calls if whole_batch_is_unscored else max(num_calls, self.full_batch_size)
         return int(self._settings.max_failure_share * judged_calls + 1e-9)
 
     def _check_failures(self, failures: dict[int, Failed], num_calls: int) -> None:

@@ -15,11 +15,12 @@ from megarlhf.models.kernels import compile_function
 from megarlhf.models.kinds.attention import Attention
 from megarlhf.models.kinds.mlp import MLP
 from megarlhf.models.layers.attention_options import AttentionOptions
+from megarlhf.models.layers.cpp import HEAD_DIM_MULTIPLE
 from megarlhf.models.layers.decoder_layer import DecoderLayer
 from megarlhf.models.layers.layer_inputs import LayerInputs
 from megarlhf.models.transformer import Transformer
 from megarlhf.parallel.world import world
-from megarlhf.rollout.cpp_attention import HEAD_DIM_MULTIPLE, attend_in_place
+from megarlhf.rollout.cpp_attention import attend_in_place
 from megarlhf.rollout.decode_state import DecodeState
 from megarlhf.rollout.kv_cache import KVCache
 

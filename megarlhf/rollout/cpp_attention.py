@@ -11,8 +11,6 @@ from torch import Tensor
 from megarlhf.models.layers.attention_options import AttentionOptions
 from megarlhf.models.layers.cpp import cpp_function
 
-HEAD_DIM_MULTIPLE = 16
-
 
 def attend_in_place(query: Tensor, kv: Tensor, slots: Tensor, options: AttentionOptions) -> Tensor:
     """Attend from `[seqs, heads, head_dim]` to a layer's bf16 cache, which is `[2, kv_heads, slots, head_dim]`.

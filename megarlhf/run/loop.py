@@ -37,8 +37,9 @@ from megarlhf.tasks.batch import Metrics
 
 log = logging.getLogger(__name__)
 
-# Unfinished groups cannot go on under other values of these, nor with files of other names; those may be moved.
+# A resume discards the unfinished groups if one of these settings has changed.
 _SETTINGS_OF_UNFINISHED = ("rollout.n", "data.max_response_length", "actor.moe.replay_routing")
+# It also does if one of these has another file name or class. The folder may change.
 _FILES_OF_UNFINISHED = ("rollout.env", "rollout.tools")
 
 
@@ -195,8 +196,6 @@ class TrainingLoop:
         self._leave_unfinished_groups()
         if self._last_step:
             self._export(stopped=verdict == Verdict.STOP)
-        if self._last_step and verdict != Verdict.STOP and not self._runner.trained_roles["actor"].progress.updates:
-            log.warning("That model equals the starting one: the actor has had no update. Train for more steps.")
         if verdict == Verdict.STOP:
             self._folder.set_status("stopped", self._step, self._guard.reason, good_step=self._guard.state.good)
         else:
@@ -265,6 +264,8 @@ class TrainingLoop:
             raise SharedError(f"{error} The training is in a checkpoint, which the same command exports.") from None
         log.info("The %s model is in %s", "last good" if stopped else "trained", self._folder.path / "model")
         log.info("To see how it went: megarlhf report %s", shlex.quote(str(self._folder.path)))
+        if not stopped and not actor.progress.updates:
+            log.warning("That model equals the starting one: the actor has had no update. Train for more steps.")
 
     def _ask_guard(self, metrics: Metrics) -> Verdict:
         """Ask the KL guard about the step, and go back to the last good model if it says so."""

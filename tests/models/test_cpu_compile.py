@@ -95,4 +95,4 @@ def test_training_comes_near_transformers_and_compiled_decoding_near_the_trainer
     assert result["updates"][0]["grad_norm"] == pytest.approx(norm, rel=0.01)
     torch.testing.assert_close(rollout.log_probs, trainers, atol=0.1, rtol=0)
     assert len(compiled_calls) == 3 * rollout.decoding_steps and log_probs.std() > 0.5
-    assert kernels_run == {"attend", "differentiate"}
+    assert kernels_run == {"attention_forward", "attention_backward"}

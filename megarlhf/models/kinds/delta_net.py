@@ -88,7 +88,7 @@ class GatedDeltaNet(LayerKind):
             projections = {"in_proj_qkv": qkv, "in_proj_z": value_size, "in_proj_b": num_heads, "in_proj_a": num_heads}
         yield from specs.column_parallel("in_proj", projections, units, interleaved=True)
         yield specs.split("conv_weight", "conv1d.weight", (sum(qkv), 1, self.conv_size), units, sections=qkv)
-        # With random weights, a state is to last for about a hundred tokens. From a value near 0 it would last for two.
+        # A random model's state then decays over about a hundred tokens. With `A_log` near 0, it would be gone in two.
         yield replace(specs.split("A_log", "A_log", (num_heads,), units), initial_value=-4.0)
         yield specs.split("dt_bias", "dt_bias", (num_heads,), units)
         yield from self.norm.param_specs(specs.within("norm", "norm"), self.value_dim)

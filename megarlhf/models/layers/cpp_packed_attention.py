@@ -1,6 +1,6 @@
 """Attention over a micro-batch in bf16 on a CPU, by the kernels in `cpp/packed_attention.cpp`.
 
-They compute no masked scores but those within a block of a few queries, and never write scores to main memory.
+They take a block of a few queries at a time, against only the keys that it attends to, and hold only its scores.
 """
 
 from collections.abc import Sequence
@@ -11,10 +11,8 @@ from torch import Tensor
 
 from megarlhf.models.kernels import is_fusing
 from megarlhf.models.layers.attention_options import PLAIN_ATTENTION, AttentionOptions
-from megarlhf.models.layers.cpp import cpp_function
+from megarlhf.models.layers.cpp import HEAD_DIM_MULTIPLE, cpp_function
 from megarlhf.models.layers.segments import Segment, with_spans
-
-_HEAD_DIM_MULTIPLE = 16
 
 
 class CppAttention:
@@ -34,13 +32,13 @@ class CppAttention:
     def suits(query: Tensor, options: AttentionOptions) -> bool:
         """Return whether `kernels.compile` is at work on a CPU, and the kernels can compute this layer."""
         is_bf16_on_cpu = query.is_cpu and query.dtype == torch.bfloat16
-        return is_bf16_on_cpu and is_fusing() and options.has_plain_softmax and query.shape[2] % _HEAD_DIM_MULTIPLE == 0
+        return is_bf16_on_cpu and is_fusing() and options.has_plain_softmax and query.shape[2] % HEAD_DIM_MULTIPLE == 0
 
     def __call__(
         self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         # A view would keep all of the layer's QKV product alive until backward.
-        return _ByKernels.apply(query.contiguous(), key.contiguous(), value.contiguous(), self)
+        return _CppAttentionFunction.apply(query.contiguous(), key.contiguous(), value.contiguous(), self)
 
     def run_kernel(self, name: str, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> None:
         """Call a kernel with the queries, keys and values, and then its other arrays, which must be contiguous."""
@@ -55,13 +53,13 @@ class CppAttention:
         cpp_function("packed_attention.cpp", name, len(arguments), **sizes)(*arguments)
 
 
-class _ByKernels(torch.autograd.Function):
+class _CppAttentionFunction(torch.autograd.Function):
     """A `CppAttention` as one operation. Backward computes the scores again."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: CppAttention) -> Tensor:
         output = torch.empty_like(query)
-        attention.run_kernel("attend", query, key, value, output)
+        attention.run_kernel("attention_forward", query, key, value, output)
         ctx.save_for_backward(query, key, value)
         ctx.attention = attention
         return output
@@ -71,7 +69,9 @@ class _ByKernels(torch.autograd.Function):
         query, key, value = ctx.saved_tensors
         num_tokens, num_kv_heads, head_dim = key.shape
         grad_query = torch.empty_like(query)
-        shares = torch.empty(2, num_kv_heads, query.shape[1] // num_kv_heads, num_tokens, head_dim)  # by query head
-        ctx.attention.run_kernel("differentiate", query, key, value, grad.contiguous(), grad_query, *shares)
-        grad_key, grad_value = shares.sum(2).to(key.dtype).transpose(1, 2)
+        grad_kv_by_head = torch.empty(2, num_kv_heads, query.shape[1] // num_kv_heads, num_tokens, head_dim)
+        ctx.attention.run_kernel(
+            "attention_backward", query, key, value, grad.contiguous(), grad_query, *grad_kv_by_head
+        )
+        grad_key, grad_value = grad_kv_by_head.sum(2).to(key.dtype).transpose(1, 2)
         return grad_query, grad_key, grad_value, None

@@ -48,6 +48,7 @@ def _project_in_decoding(inputs: Tensor, weight: Tensor, packed: Tensor | None) 
 
 
 def _project_in_cpp(file: str, inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T` in bf16, by the kernel in one of the files in `cpp/`."""
     num_tokens, width = inputs.shape
     num_rows = weight.shape[0]
     inputs = inputs.contiguous()

@@ -69,7 +69,6 @@ class TiledAttention:
         mask_bytes = tile_size * sum(span.stop - span.start for tile in self.tiles for span in tile.key_spans)
         keeps_masks = device.type == "cpu" and mask_bytes <= _MAX_KEPT_MASK_BYTES
         self._kept_masks = {tile.queries.start: self._make_mask(tile) for tile in self.tiles if keeps_masks}
-        self._kept_biases: dict[int, Tensor] = {}
 
     def __call__(
         self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions = PLAIN_ATTENTION
@@ -81,15 +80,6 @@ class TiledAttention:
     def mask(self, tile: Tile) -> Tensor:
         """Return `[queries, keys]`, which is true where a query of the tile attends to one of its gathered keys."""
         return self._kept_masks[tile.queries.start] if self._kept_masks else self._make_mask(tile)
-
-    def bias(self, tile: Tile) -> Tensor:
-        """Return `mask` as what is added to the scores: 0, or minus infinity."""
-        bias = self._kept_biases.get(tile.queries.start)
-        if bias is None:
-            bias = torch.where(self.mask(tile), 0.0, -math.inf)
-            if self._kept_masks:
-                self._kept_biases[tile.queries.start] = bias
-        return bias
 
     def _make_mask(self, tile: Tile) -> Tensor:
         segment_start, prefix_start, prefix_stop, trunk_start, trunk_stop, shared_length = self._bounds[:, tile.queries]
@@ -156,7 +146,7 @@ class _TileByTile(torch.autograd.Function):
         grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=compute_dtype)
         for tile in ctx.tiling.tiles:
             inputs = (grad[tile.queries], query[tile.queries], tile.gather(key), tile.gather(value))
-            gradients = _tile_gradients(*inputs, ctx.tiling.bias(tile), options)
+            gradients = _tile_gradients(*inputs, ctx.tiling.mask(tile), options)
             grad_query[tile.queries] = gradients.query
             tile.scatter_add(grad_key, gradients.key)
             tile.scatter_add(grad_value, gradients.value)
@@ -176,7 +166,7 @@ class _TileGradients(NamedTuple):
 
 
 def _tile_gradients(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
 ) -> _TileGradients:
     """Return the gradients for one tile. `grad`, the queries, keys and values are `[tokens, heads, head_dim]`."""
     num_queries, num_heads, head_dim = query.shape
@@ -189,7 +179,7 @@ def _tile_gradients(
 
     scores = options.cap(query @ key.mT)
     cap_slopes = 1 - (scores / options.softcap).square() if options.softcap else None
-    scores_by_head = scores.view(num_heads, num_queries, -1).add_(bias)
+    scores_by_head = scores.view(num_heads, num_queries, -1).add_(torch.where(mask, 0.0, -math.inf))
     probs = options.softmax(scores_by_head).view(scores.shape)
     mean_grad_probs = (grad * (probs @ value)).sum(2, keepdim=True)
     grad_sinks = None

@@ -40,7 +40,6 @@ class PartialRollouts:
         self._max_staleness = config.rollout.max_staleness
         self._batches = batches
         self._episodes = episodes
-        self._has_env = bool(config.rollout.env)
         self._num_begun = 0  # of the present step's groups
 
     def begin_round(self, prompts: Batch, is_first: bool) -> list[GroupInProgress]:
@@ -73,7 +72,7 @@ class PartialRollouts:
     def discard(self) -> int:
         """Drop the unfinished groups, close their episodes' environments, and return how many groups there were."""
         groups, self.unfinished = self.unfinished, []
-        if self._episodes and self._has_env and groups:
+        if self._episodes and groups:
             self._episodes.abandon([(group.example.prompt, episode) for group in groups for episode in group.episodes])
         return len(groups)
 

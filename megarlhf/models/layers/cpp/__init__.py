@@ -9,6 +9,8 @@ from pathlib import Path
 
 from megarlhf.models.kernels import cpp_compiler
 
+HEAD_DIM_MULTIPLE = 16  # the attention kernels read a head in whole vectors of up to so many floats
+
 
 @cache
 def cpp_function(file: str, name: str, num_arguments: int, **constants: int) -> Callable[..., None]:
